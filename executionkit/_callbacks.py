@@ -1,0 +1,57 @@
+"""Calling users' functions, which may be sync or async."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+async def call_inline(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call a function that is quick or async."""
+    result = function(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that may block. A sync one gets a thread and a copy of the context.
+
+    The thread is its own, since a pool can fill with functions that wait for each other, and
+    is a daemon, since a function that outlives its timeout must not hold up exit.
+    """
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[None] = loop.create_future()
+    outcome: dict[str, Any] = {}
+
+    def work() -> None:
+        try:
+            outcome["result"] = function(*args, **kwargs)
+        except BaseException as error:
+            outcome["error"] = error
+        wake(done)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    await done
+    if "error" in outcome:
+        raise outcome["error"]
+    result = outcome["result"]
+    return await result if inspect.isawaitable(result) else result
+
+
+def wake(future: asyncio.Future[None]) -> bool:
+    """Resolve a future from any thread. Returns False if its loop has closed."""
+    with contextlib.suppress(RuntimeError):
+        future.get_loop().call_soon_threadsafe(_resolve, future)
+        return True
+    return False
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

@@ -1,0 +1,57 @@
+"""What the frozen value types share: read-only mappings that survive pickling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Self
+
+
+def read_only(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    # A proxy is only a view, so it wraps a copy.
+    return MappingProxyType(dict(mapping))
+
+
+def plain(value: Any) -> Any:
+    """Copy nested mappings and sequences into dicts and lists, as `json` wants them."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+class _Proxy:
+    """Stands in for a `MappingProxyType`, which neither pickles nor copies."""
+
+    def __init__(self, mapping: Mapping[Any, Any]) -> None:
+        self.items = {key: picklable(item) for key, item in mapping.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return read_only, (self.items,)
+
+
+def picklable(value: Any) -> Any:
+    kind = type(value)
+    if kind is MappingProxyType:
+        return _Proxy(value)
+    if kind is dict:
+        return {key: picklable(item) for key, item in value.items()}
+    if kind is tuple or kind is list:
+        return kind(map(picklable, value))
+    return value
+
+
+class Frozen:
+    """Base of the frozen dataclasses."""
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def __getstate__(self) -> Any:
+        return picklable(vars(self))
+
+    def __copy__(self) -> Self:
+        return self

@@ -1,0 +1,124 @@
+"""A gate that asks someone before an action is taken, and fails closed."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ._callbacks import call_off_loop
+from ._checks import check_callable, check_number, check_type
+from ._frozen import Frozen, read_only
+from .errors import ApprovalDeniedError, ApprovalTimeoutError, ExecutionKitError
+from .observability import logger
+
+__all__ = ["ApprovalDecision", "ApprovalGate", "ApprovalRequest"]
+
+
+@dataclass(frozen=True)
+class ApprovalRequest(Frozen):
+    """What a gate's callback is asked about.
+
+    Attributes:
+        action: The kind of action. For a tool, `"tool_call"`.
+        subject: What it acts on. For a tool, its name.
+        metadata: Details. For a tool, its `arguments` and `tool_call_id`.
+    """
+
+    action: str
+    subject: str
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._set("metadata", read_only(self.metadata))
+
+
+@dataclass(frozen=True)
+class ApprovalDecision(Frozen):
+    """A callback's answer. The model is shown the `reason` for a denial."""
+
+    approved: bool
+    reason: str = ""
+
+    def __post_init__(self) -> None:
+        check_type("approved", self.approved, bool, optional=False)
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
+class ApprovalGate:
+    """Asks a callback before each tool call.
+
+    Only `True` or an approving `ApprovalDecision` approves. Any other answer is a denial, and so
+    is an exception, which is logged.
+
+    Args:
+        callback: A sync or async function of an `ApprovalRequest`. A sync one runs in a thread,
+            so it may block.
+        timeout_seconds: How long to wait for each decision, or `None` for no limit.
+        on_timeout: `"raise"` raises `ApprovalTimeoutError`; `"deny"` denies and goes on.
+    """
+
+    def __init__(
+        self,
+        callback: Callable[
+            [ApprovalRequest], bool | ApprovalDecision | Awaitable[bool | ApprovalDecision]
+        ],
+        *,
+        timeout_seconds: float | None = None,
+        on_timeout: Literal["raise", "deny"] = "raise",
+    ) -> None:
+        check_callable("callback", callback, optional=False)
+        check_number("timeout_seconds", timeout_seconds, optional=True, exclusive=True)
+        if on_timeout not in ("raise", "deny"):
+            raise ValueError(f'on_timeout must be "raise" or "deny", not {on_timeout!r}.')
+        self._callback = callback
+        self._timeout_seconds = timeout_seconds
+        self._on_timeout = on_timeout
+
+    async def request(self, request: ApprovalRequest) -> ApprovalDecision:
+        """Get the decision.
+
+        Raises:
+            ApprovalTimeoutError: None came in time, and `on_timeout` is `"raise"`.
+        """
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                return await self._ask(request)
+        except TimeoutError:
+            if self._on_timeout == "deny":
+                return ApprovalDecision(False, "no decision came in time")
+            raise ApprovalTimeoutError(
+                f"No decision on {request.subject!r} came in {self._timeout_seconds} seconds, so "
+                'it was not run. Raise timeout_seconds, or set on_timeout="deny" to go on.'
+            ) from None
+
+    async def require(self, request: ApprovalRequest) -> None:
+        """Get approval, for a pattern that cannot go on without it.
+
+        Raises:
+            ApprovalDeniedError: It was denied.
+            ApprovalTimeoutError: No decision came in time, and `on_timeout` is `"raise"`.
+        """
+        decision = await self.request(request)
+        if not decision:
+            reason = decision.reason or "no reason given"
+            raise ApprovalDeniedError(f"{request.subject!r} was not approved: {reason}.")
+
+    async def _ask(self, request: ApprovalRequest) -> ApprovalDecision:
+        try:
+            answer = await call_off_loop(self._callback, request)
+        except Exception as error:
+            if isinstance(error, ApprovalDeniedError):
+                return ApprovalDecision(False, str(error))
+            if isinstance(error, ExecutionKitError):
+                raise  # Such as a spent budget, in a callback that asks a model.
+            logger.exception("An approval callback failed, so %r is denied.", request.subject)
+            return ApprovalDecision(False, "the approval check failed")
+        if isinstance(answer, ApprovalDecision):
+            return answer
+        if not isinstance(answer, bool):
+            logger.error("An approval callback returned %s; that denies.", type(answer).__name__)
+        return ApprovalDecision(answer is True)

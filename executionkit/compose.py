@@ -1,0 +1,126 @@
+"""Chaining patterns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from .cost import BudgetLike, read_budget
+from .engine.messages import to_messages
+from .engine.retry import RetryConfig
+from .engine.run import PatternRun
+from .engine.scopes import scope
+from .errors import PatternError
+from .observability import TraceCallback
+from .patterns._steps import Step, accepted, as_text, bind_step
+from .provider import LLMProvider
+from .types import PatternResult, Prompt, TerminationReason, TokenUsage
+
+__all__ = ["pipe"]
+
+# Shared arguments that an enclosing pipe has a step for. An inner pipe need not have one too.
+_CLAIMED: ContextVar[frozenset[str]] = ContextVar("executionkit_claimed", default=frozenset())
+
+
+async def pipe(
+    provider: LLMProvider,
+    /,
+    prompt: Prompt,
+    *steps: Step[Any],
+    max_budget: BudgetLike | None = None,
+    temperature: float | None = None,
+    system: str | None = None,
+    max_tokens: int | None = None,
+    max_cost: BudgetLike | None = None,
+    retry: RetryConfig | None = None,
+    trace: TraceCallback | None = None,
+    **shared_kwargs: Any,
+) -> PatternResult[Any]:
+    """Run steps in turn, giving each one's value to the next as its prompt.
+
+    A value that is not text passes on as JSON. The pipe makes no calls of its own.
+
+    Args:
+        provider: Given to every step.
+        prompt: The first step's prompt.
+        *steps: Each is an `async (provider, prompt) -> PatternResult`, such as a pattern, a
+            `functools.partial` of one, or a function that calls another pipe.
+        max_budget: Another name for `max_cost`.
+        temperature: Given to the steps that take it.
+        system: Given to the steps that take it.
+        max_tokens: Given to the steps that take it.
+        max_cost: One ceiling over all steps, whether or not they take `max_cost`.
+        retry: For every step. `None` means the enclosing Kit's, else `DEFAULT_RETRY`.
+        trace: Hears every event inside.
+        **shared_kwargs: Given to the steps that take them, unless a `partial` has set them.
+
+    Returns:
+        The last step's value and score, or the prompt if there are no steps. Its metadata is the
+            last step's, with `step_count`, `step_metadata`, `step_costs` and
+            `termination_reason`.
+
+    Raises:
+        BudgetExhaustedError: The budget ran out. As with a step's other errors, `partial` holds
+            the results of the finished steps.
+        PatternError: A step gave empty text, so the next had no prompt.
+        TypeError: No step takes one of `shared_kwargs`.
+    """
+    if max_budget is not None and max_cost is not None:
+        raise TypeError("max_budget and max_cost are one argument. Give only one of them.")
+    to_messages(prompt)
+    run = PatternRun(
+        "pipe",
+        provider,
+        system=system,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        max_cost=max_cost if max_budget is None else read_budget(max_budget, "max_budget"),
+        retry=retry,
+        trace=trace,
+    )
+    options = {**run.step_options, **shared_kwargs}
+    calls = [bind_step(f"Step {n}", step, options) for n, step in enumerate(steps, 1)]
+    results: list[PatternResult[Any]] = []
+    costs: list[TokenUsage] = []
+    claimed = _CLAIMED.set(_check_shared(steps, shared_kwargs))
+    try:
+        async with run:
+            run.partial = lambda: tuple(results)
+            for call in calls:
+                with scope() as step_scope:
+                    results.append(await call(provider, _next(results) if results else prompt))
+                costs.append(step_scope.usage)
+            last = results[-1] if results else PatternResult(prompt)
+            metadata = {
+                "termination_reason": TerminationReason.NATURAL,
+                **last.metadata,
+                "step_count": len(results),
+                "step_metadata": tuple(result.metadata for result in results),
+                "step_costs": tuple(costs),
+            }
+            return PatternResult(last.value, last.score, run.cost, metadata)
+    finally:
+        _CLAIMED.reset(claimed)
+
+
+def _next(results: Sequence[PatternResult[Any]]) -> str:
+    text = as_text(results[-1].value)
+    if not text.strip():
+        raise PatternError(f"Step {len(results)} gave empty text, so the next step has no prompt.")
+    return text
+
+
+def _check_shared(steps: Sequence[Step[Any]], shared: Mapping[str, Any]) -> frozenset[str]:
+    """Refuse an argument that no step takes. Returns those that some step takes by name."""
+    claimed, open_ended = set(_CLAIMED.get()), False
+    for step in steps:
+        taken = accepted(step, {**shared, "": None})
+        if "" in taken:  # Only `**kwargs` takes that.
+            open_ended = True
+        else:
+            claimed.update(taken)
+    unknown = sorted(shared.keys() - claimed)
+    if unknown and not open_ended:
+        raise TypeError(f"No step of the pipe takes {unknown[0]}=. Check its spelling, or drop it.")
+    return frozenset(claimed)

@@ -1,0 +1,121 @@
+"""The one background loop on which sync code runs async work."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextvars
+import inspect
+import os
+import threading
+from collections.abc import Awaitable
+from typing import Any, TypeVar, cast
+
+from .call import calls_on
+from .context import FRAME
+from .tasks import Ended, cancel_all, ending_of, start
+
+T = TypeVar("T")
+
+EXIT_SECONDS = 5.0
+
+
+class _Background:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        # A forked child keeps its parent's loop unused: collecting it would close shared sockets.
+        self._inherited = vars(self).copy()
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_serve, args=(self._loop,), daemon=True).start()
+            return self._loop
+
+    def stop(self) -> None:
+        """Cancel what is running and close connections, as `asyncio.run` does at its end."""
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            done = asyncio.run_coroutine_threadsafe(_wind_down(), loop)
+            concurrent.futures.wait([done], EXIT_SECONDS)
+            loop.call_soon_threadsafe(loop.stop)
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            continue  # Raised in a user's own task, which still hands it to whoever awaits it.
+        loop.close()
+        return
+
+
+async def _wind_down() -> None:
+    await cancel_all(asyncio.all_tasks() - {asyncio.current_task()})
+    await asyncio.get_running_loop().shutdown_asyncgens()
+
+
+_BACKGROUND = _Background()
+atexit.register(_BACKGROUND.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_BACKGROUND.reset)
+
+
+def run_in_background(awaitable: Awaitable[T]) -> T:
+    loop = _BACKGROUND.loop()
+    try:
+        context = _callers_context(loop)
+        ended = _wait_for(awaitable, loop, context)
+    finally:
+        if (
+            inspect.iscoroutine(awaitable)
+            and inspect.getcoroutinestate(awaitable) == "CORO_CREATED"
+        ):
+            awaitable.close()
+    if ended.error:
+        raise ended.error
+    return cast(T, ended.value)
+
+
+def _callers_context(background: asyncio.AbstractEventLoop) -> contextvars.Context:
+    context = contextvars.copy_context()
+    current = asyncio._get_running_loop()
+    if current is background:
+        raise RuntimeError(
+            "A sync wrapper was called from async code that another sync wrapper is running, and "
+            "would wait for ever. Await the async function there, or make the tool a plain def."
+        )
+    if current is not None and current in calls_on:
+        frame = FRAME.get()
+        context.run(FRAME.set, frame._replace(blocked=(*frame.blocked, current)))
+    return context
+
+
+def _wait_for(
+    awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop, context: contextvars.Context
+) -> Ended[T]:
+    tasks: list[asyncio.Task[Ended[Any]]] = []
+    done = threading.Event()
+
+    def begin() -> None:
+        tasks.append(start(lambda: awaitable, context))
+        tasks[0].add_done_callback(lambda _: done.set())
+
+    try:
+        loop.call_soon_threadsafe(begin)
+        while not done.wait(0.2):  # On Windows, Ctrl-C does not interrupt an endless wait.
+            pass
+    except BaseException as interruption:
+        loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
+        if done.wait(EXIT_SECONDS):  # So that its costs are settled when the caller looks.
+            cancelled = ending_of(tasks[0]).error
+            vars(interruption).update(vars(cancelled) if cancelled else {})
+        raise
+    return ending_of(tasks[0])

@@ -1,0 +1,80 @@
+"""What a call inherits from the code around it, held in one context variable."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..observability import TraceCallback, TraceEvent, deliver, new_span_id, wants_content
+from .retry import DEFAULT_RETRY, RetryConfig
+
+if TYPE_CHECKING:
+    from .channel import Channel
+    from .scopes import Scope
+
+
+class Frame(NamedTuple):
+    scopes: tuple[Scope, ...] = ()  # Innermost first.
+    listeners: tuple[TraceCallback, ...] = ()
+    retry: RetryConfig = DEFAULT_RETRY
+    span_id: str | None = None
+    live: bool = False  # Inside `stream`, so replies are streamed.
+    reading: tuple[Channel[Any], ...] = ()  # Streams that wait for this code to read on.
+    blocked: tuple[asyncio.AbstractEventLoop, ...] = ()  # Loops stopped until this code ends.
+    outer: Frame | None = None  # What leaving the innermost `with scope()` goes back to.
+
+    def heard_by(self, listener: TraceCallback | None) -> Frame:
+        if listener is None or listener in self.listeners:
+            return self
+        return self._replace(listeners=(*self.listeners, listener))
+
+
+FRAME: ContextVar[Frame] = ContextVar("executionkit_frame", default=Frame())  # noqa: B039
+
+
+class Span:
+    """One pattern, attempt, tool call or agent run, as its listeners see it.
+
+    It is false when nobody listens, so that callers can skip building payloads.
+    """
+
+    __slots__ = ("id", "listeners", "parent_id")
+
+    def __init__(self, frame: Frame | None = None) -> None:
+        frame = frame or FRAME.get()
+        self.id = new_span_id()
+        self.parent_id = frame.span_id
+        self.listeners = frame.listeners
+
+    def __bool__(self) -> bool:
+        return bool(self.listeners)
+
+    @contextmanager
+    def as_parent(self) -> Iterator[None]:
+        """Make this the parent of the spans that start inside."""
+        token = FRAME.set(FRAME.get()._replace(span_id=self.id))
+        try:
+            yield
+        finally:
+            FRAME.reset(token)
+
+    async def emit(
+        self, kind: str, payload: Mapping[str, Any] | None, content: Mapping[str, Any] | None = None
+    ) -> None:
+        """Send an event. Only listeners that asked get `content`, or any event with no payload."""
+        event = full = None
+        if payload is not None and self.listeners:
+            event = TraceEvent(kind, payload, span_id=self.id, parent_id=self.parent_id)
+        if content and any(map(wants_content, self.listeners)):
+            both = {**(payload or {}), **content}
+            full = TraceEvent(kind, both, span_id=self.id, parent_id=self.parent_id)
+        await deliver(self.listeners, event, full)
+
+    async def emit_error(self, kind: str, payload: Mapping[str, Any], error: BaseException) -> None:
+        # A coroutine being destroyed may not await. A message may quote a prompt or a reply.
+        if not isinstance(error, GeneratorExit):
+            payload = {**payload, "error": type(error).__name__}
+            await self.emit(kind, payload, {"message": str(error)})

@@ -1,0 +1,239 @@
+"""Reservations: each attempt holds its worst case on every account before it is sent.
+
+A request that settled spend rules out is refused. One that is blocked only by calls in flight
+waits, oldest first. It stands in the queues of its caps from the innermost out to the one that
+blocks it. So only the first waiter of an inner scope is ever in an outer queue, a full inner
+budget holds up nobody outside it, and a settlement looks at the head of a queue and no further.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._callbacks import wake
+from .._spend import LOCK, MEASURES, NOTHING, ZERO, Account, Charge, Spend, limits_of, to_usd
+from ..errors import BudgetExhaustedError
+from ..provider import FLIGHT, Flight
+from ..types import Budget
+
+_tickets = itertools.count(1)
+
+
+class Cap(NamedTuple):
+    """A budget laid on an account."""
+
+    account: Account
+    budget: Budget
+    name: str | None
+    limits: tuple[tuple[int, int], ...]  # An index into MEASURES, and its limit.
+
+    @classmethod
+    def of(cls, account: Account, budget: Budget, name: str | None) -> Cap:
+        limits = enumerate(limits_of(budget))
+        return cls(account, budget, name, tuple((i, n) for i, n in limits if n is not None))
+
+    @property
+    def title(self) -> str:
+        return f'Budget "{self.name}"' if self.name else "The budget"
+
+
+class Claim(NamedTuple):
+    """An attempt's worst case: `fixed`, plus `per_token` for each of `max_tokens`."""
+
+    fixed: Spend
+    per_token: Spend
+    max_tokens: int
+
+    def at(self, max_tokens: int) -> Spend:
+        pairs = zip(self.fixed, self.per_token, strict=True)
+        return Spend(*[fixed + each * max_tokens for fixed, each in pairs])
+
+
+class Reservation(Flight):
+    """One attempt's hold on its accounts. Always `settle` it, granted or not.
+
+    Attributes:
+        max_tokens: The output limit granted, clamped to what settled spend leaves.
+        clamped_by: The cap that lowered it, if one did.
+        blocker: The cap on which it last had to wait.
+    """
+
+    def __init__(
+        self,
+        claim: Claim,
+        accounts: Sequence[Account],
+        caps: Sequence[Cap],
+        blocked_loops: Sequence[asyncio.AbstractEventLoop],
+    ) -> None:
+        super().__init__()
+        self.claim, self.accounts, self.caps = claim, accounts, caps
+        self.max_tokens = claim.max_tokens
+        self.clamped_by: Cap | None = None
+        self.blocker: Cap | None = None
+        self.held = ZERO
+        self._loop = asyncio.get_running_loop()
+        self._queues: list[Account] = []
+        self._woken: asyncio.Future[None] | None = None
+        self._refusal: BudgetExhaustedError | None = None
+        # What cannot end before this attempt does: calls that it is made from inside of, and
+        # loops that a sync wrapper has stopped for it.
+        self._stalls: list[object] = [*blocked_loops]
+        caller = FLIGHT.get()
+        if isinstance(caller, Reservation) and caller.held is not ZERO:
+            self._stalls += [caller, *caller._stalls]
+        # Such an attempt goes ahead of the others, which may be waiting for what it stalls.
+        self._ticket = -next(_tickets) if self._stalls else next(_tickets)
+
+    def take(self) -> bool:
+        """Reserve now if that is possible. Raises `BudgetExhaustedError` if it never will be."""
+        with LOCK:
+            if self._blocked_at() is not None:
+                return False
+            self._hold()
+            return True
+
+    async def wait(self) -> None:
+        """Reserve in turn. Raises `BudgetExhaustedError` if the budget is spent first."""
+        self._woken = self._loop.create_future()
+        with LOCK:
+            _serve(self._consider())
+        await self._woken
+        if self._refusal:
+            raise self._refusal
+
+    def settle(self, charge: Charge) -> None:
+        """Replace the hold with what the attempt cost, and let waiters go on."""
+        with LOCK:
+            changed = self._leave_queues()
+            if self.held is not ZERO:
+                self._release(charge)
+                changed = [account for account in self.accounts if account.queue]
+            _serve(changed)
+
+    def _hold(self) -> None:
+        self.held = self.claim.at(self.max_tokens)
+        for account in self.accounts:
+            account.held = account.held.plus(self.held)
+            account.holders.add(self)
+
+    def _release(self, charge: Charge) -> None:
+        for account in self.accounts:
+            account.settled = account.settled.plus(charge)
+            account.held = account.held.minus(self.held)
+            account.holders.discard(self)
+        self.held = ZERO
+
+    def _blocked_at(self) -> int | None:
+        """The index of the innermost cap in the way, or `None` if the claim fits now."""
+        if not self.caps:
+            return None
+        self._clamp()
+        need = self.claim.at(self.max_tokens)
+        for index, cap in enumerate(self.caps):
+            account = cap.account
+            first = _first_waiter(account)
+            if first is None or first._ticket >= self._ticket:
+                after = account.settled.total().plus(account.held).plus(need).measures()
+                if all(after[measure] <= limit for measure, limit in cap.limits):
+                    continue
+                if self._stalls:
+                    self._refuse_deadlock(cap)
+            self.blocker = cap
+            return index
+        return None
+
+    def _clamp(self) -> None:
+        """Fit `max_tokens` to settled spend alone: what others hold will mostly come back."""
+        fixed, per_token = self.claim.fixed.measures(), self.claim.per_token.measures()
+        self.max_tokens, self.clamped_by = self.claim.max_tokens, None
+        for cap in self.caps:
+            used = cap.account.settled.total().measures()
+            for measure, limit in cap.limits:
+                room, each = limit - used[measure] - fixed[measure], per_token[measure]
+                if room < each:
+                    raise _exhausted(cap, measure, limit, fixed[measure] + each)
+                if each and room // each < self.max_tokens:
+                    self.max_tokens, self.clamped_by = room // each, cap
+
+    def _refuse_deadlock(self, cap: Cap) -> None:
+        account = cap.account
+        stalled = set(self._stalls)
+        for ticket, waiter in account.queue:
+            if ticket < 0 and account in waiter._queues:
+                stalled.update(waiter._stalls)
+        if all(holder in stalled or holder._loop in stalled for holder in account.holders):
+            raise BudgetExhaustedError(
+                f"{cap.title} is reserved by calls that cannot end before this one does, so "
+                "this request was not sent. Lower max_tokens or raise max_cost.",
+                metadata={"budget": cap.name},
+            )
+
+    def _consider(self) -> list[Account]:
+        """Grant, refuse or queue this waiter. Returns the accounts whose queues it has left."""
+        assert self._woken is not None
+        try:
+            index = self._blocked_at()
+        except BudgetExhaustedError as refusal:
+            self._refusal = refusal
+            wake(self._woken)
+            return self._leave_queues()
+        if index is None:
+            self._hold()
+            if not wake(self._woken):
+                self._release(NOTHING)  # Its loop has closed, so it will never be sent.
+            return self._leave_queues()
+        wanted = [cap.account for cap in self.caps[: index + 1]]
+        for account in wanted:
+            if account not in self._queues:
+                heapq.heappush(account.queue, (self._ticket, self))
+        left = [account for account in self._queues if account not in wanted]
+        self._queues = wanted
+        return left
+
+    def _leave_queues(self) -> list[Account]:
+        left, self._queues = self._queues, []
+        return left
+
+
+def _first_waiter(account: Account) -> Reservation | None:
+    """The head of a queue. Entries of waiters that have left are dropped as they surface."""
+    queue = account.queue
+    while queue:
+        waiter: Reservation = queue[0][1]
+        if account in waiter._queues:
+            return waiter
+        heapq.heappop(queue)
+    return None
+
+
+def _serve(accounts: list[Account]) -> None:
+    """Reconsider the first waiter of each account, inner ones first, until none can move."""
+    stack = accounts[::-1]
+    while stack:
+        if waiter := _first_waiter(stack.pop()):
+            stack += reversed(waiter._consider())
+
+
+def _exhausted(cap: Cap, measure: int, limit: int, least: int) -> BudgetExhaustedError:
+    name = MEASURES[measure]
+    settled = cap.account.settled
+    used, unconfirmed = settled.total().measures()[measure], settled.unconfirmed.measures()[measure]
+
+    def show(amount: int) -> str:
+        return f"${to_usd(amount):f}" if name == "usd" else f"{amount:,}"
+
+    unit = {"usd": "", "llm_calls": " calls"}.get(name, " " + name.replace("_", " "))
+    text = f"{cap.title} has used {show(used)} of {show(limit)}{unit}"
+    if unconfirmed:
+        text += f" ({show(unconfirmed)} unconfirmed, held for calls whose usage never came)"
+    if used < limit:
+        text += f", and this request may need {show(least)} before its second output token"
+    advice = ", and set a low max_tokens so that a lost reply costs less" if unconfirmed else ""
+    return BudgetExhaustedError(
+        f"{text}, so this request was not sent. Raise {name} in max_cost{advice}.",
+        metadata={"budget": cap.name, "limit": name},
+    )

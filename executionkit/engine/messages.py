@@ -1,0 +1,101 @@
+"""Builders for OpenAI-style message dicts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._checks import check_type
+from .._frozen import plain
+from ..types import LLMResponse, Prompt, ToolCall
+
+__all__ = ["assistant_message", "system_message", "tool_message", "user_message"]
+
+MAX_MESSAGES = 100_000
+
+
+def system_message(content: str) -> dict[str, Any]:
+    """A message that sets the model's instructions."""
+    return {"role": "system", "content": content}
+
+
+def user_message(content: str | Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A message from the user: text, or a list of content parts such as text and images."""
+    return {"role": "user", "content": plain(content)}
+
+
+def assistant_message(
+    content: str | LLMResponse | None, tool_calls: Sequence[ToolCall] = ()
+) -> dict[str, Any]:
+    """A message from the model.
+
+    Given a whole `LLMResponse`, it keeps the tool calls, and the thinking blocks and signatures
+    that the vendor wants back in the next turn.
+    """
+    echo: Mapping[str, Any] = {}
+    if isinstance(content, LLMResponse):
+        tool_calls, echo = content.tool_calls, content.echo
+        content = content.content
+    message = {**plain(echo), "role": "assistant", "content": content or ""}
+    if tool_calls:
+        message["content"] = content or None
+        message["tool_calls"] = [_tool_call(call) for call in tool_calls]
+    return message
+
+
+def tool_message(tool_call_id: str, content: str) -> dict[str, Any]:
+    """The result of the tool call with that id."""
+    return {"role": "tool", "tool_call_id": tool_call_id, "content": content}
+
+
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    # Invalid arguments go back as "{}": servers reject a history that holds broken JSON.
+    arguments = json.dumps(plain(call.arguments), ensure_ascii=False)
+    function = {"name": call.name, "arguments": arguments}
+    return {**plain(call.echo), "id": call.id, "type": "function", "function": function}
+
+
+def copy_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Check a list of messages, and copy it so that nobody changes another's."""
+    if not isinstance(messages, list | tuple):
+        raise TypeError(
+            f"Messages must be a list, not {type(messages).__name__}. "
+            "For one piece of text, use [user_message(text)]."
+        )
+    if not 0 < len(messages) <= MAX_MESSAGES:
+        raise ValueError(f"A request takes 1 to {MAX_MESSAGES:,} messages, not {len(messages):,}.")
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise TypeError(
+                f'Message {index} must be a dict with a "role", such as user_message(text).'
+            )
+    return [dict(message) for message in messages]
+
+
+def to_messages(prompt: Prompt, system: str | None = None) -> list[dict[str, Any]]:
+    """A pattern's `prompt` and `system` arguments, as the messages to send."""
+    check_type("system", system, str)
+    if isinstance(prompt, str):
+        if not prompt.strip():
+            raise ValueError("prompt is empty. Give the model something to answer.")
+        messages = [user_message(prompt)]
+    elif isinstance(prompt, list | tuple):
+        messages = copy_messages(prompt)
+    else:
+        raise TypeError(f"prompt must be a str or a list of messages, not {type(prompt).__name__}.")
+    if not system:
+        return messages
+    first = messages[0]
+    if first["role"] == "system" and isinstance(first.get("content"), str):
+        # Some chat templates allow only one system message.
+        return [{**first, "content": f"{system}\n\n{first['content']}"}, *messages[1:]]
+    return [system_message(system), *messages]
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """A message's text, without its images and files."""
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        return "\n".join(part["text"] for part in content if "text" in part)
+    return content or ""

@@ -1,0 +1,180 @@
+"""The gate that all attempts to one provider pass, in order of arrival.
+
+It applies the provider's `RateLimit`, and learns from 429s. With neither, it adds no delay.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import threading
+from collections import OrderedDict, deque
+
+from .._callbacks import wake
+from ..types import RateLimit
+
+MINUTE = 60.0
+PROBE_SECONDS = 4.0  # A learned rate has doubled after this long, and is dropped after 4 times it.
+
+
+class Permit:
+    """One attempt's passage through the gate."""
+
+    __slots__ = ("rejected", "time", "tokens")
+
+    def __init__(self, time: float, tokens: int) -> None:
+        self.time = time
+        self.tokens = tokens
+        self.rejected = False
+
+
+class Learner:
+    """Works out, from 429s alone, how fast requests get through.
+
+    A cycle runs from one resumption to the next, and so ends with a pause. The vendor's
+    allowance refills during that pause, so the cycle's mean rate is one that can be kept up.
+    """
+
+    def __init__(self) -> None:
+        self.paused_until = -math.inf
+        self._sent: deque[Permit] = deque(maxlen=4096)  # In this cycle.
+        self._began = -math.inf
+        self._pause: float | None = None  # Set once this cycle has met a 429.
+        self._rate = math.inf
+        # The best of recent cycles, so that one unlucky 429 does not slow everyone.
+        self._recent: deque[float] = deque(maxlen=8)
+
+    def sent(self, permit: Permit) -> None:
+        self._sent.append(permit)
+
+    def rejected(self, permit: Permit, pause: float, now: float) -> None:
+        permit.rejected = True
+        self.paused_until = max(self.paused_until, now + pause)
+        if permit.time >= self._began:
+            self._pause = max(self._pause or 0, pause)
+
+    def interval(self, now: float) -> float:
+        """Seconds to leave between requests. Call it only once any pause is over."""
+        if self._pause is not None:
+            self._begin_cycle(now, self._pause)
+        if self._rate == math.inf:
+            return 0
+        age = (now - self._began) / PROBE_SECONDS
+        if age > 4:
+            self._rate = math.inf
+            self._recent.clear()
+            return 0
+        # Probe gently near the known rate, then ever faster.
+        return 1 / (self._rate * math.pow(2, age * age))
+
+    def _begin_cycle(self, now: float, pause: float) -> None:
+        end = self.paused_until
+        passed = [permit.time for permit in self._sent if not permit.rejected]
+        # A quiet spell before a burst says nothing of the limit, so try the burst alone too.
+        burst = [time for time in passed if time > end - 2 * max(pause, 1)]
+        # Counting one more forgives a 429 that was not about our rate.
+        rates = [(len(times) + 1) / max(end - times[0], 1e-6) for times in (passed, burst) if times]
+        if rates and self._rate == math.inf:
+            self._rate = max(rates)  # Not kept as recent: it may count a burst allowance.
+        elif rates:
+            self._recent.append(max(rates))
+            self._rate = max(self._recent)
+        self._began, self._pause = now, None
+        self._sent.clear()
+
+
+class Gate:
+    """Shared by every task, thread and loop that calls one provider."""
+
+    def __init__(self) -> None:
+        self.limit = RateLimit()
+        self.in_flight = 0
+        self.successes = 0
+        self._lock = threading.Lock()
+        self._learner = Learner()
+        self._last_sent = -math.inf
+        self._minute: deque[Permit] = deque()
+        self._minute_tokens = 0
+        self._queue: OrderedDict[object, asyncio.Future[None]] = OrderedDict()
+
+    async def enter(self, tokens: int, *, urgent: bool = False) -> Permit:
+        """Wait until an attempt may be sent. Always `leave` afterwards.
+
+        An `urgent` attempt has stopped a loop whose own attempts may be ahead of it. It waits
+        for time to pass, but never for them.
+        """
+        loop = asyncio.get_running_loop()
+        me = object()
+        try:
+            while True:
+                with self._lock:
+                    delay = math.inf
+                    if urgent or next(iter(self._queue), me) is me:
+                        delay = self._delay(loop.time(), tokens, urgent)
+                    if delay <= 0:
+                        return self._admit(loop.time(), tokens)
+                    woken = self._queue[me] = loop.create_future()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if delay == math.inf else delay):
+                        await woken
+        finally:
+            if me in self._queue:
+                with self._lock:
+                    self._queue.pop(me, None)
+                    self._wake_first()
+
+    def leave(self, permit: Permit, tokens: int | None, pause: float | None = None) -> None:
+        """End an attempt that used `tokens`, or `None` if it was not sent. A 429 gives `pause`."""
+        with self._lock:
+            self.in_flight -= 1
+            if permit.tokens:
+                self._minute_tokens += (tokens or 0) - permit.tokens
+                permit.tokens = tokens or 0
+            if tokens is None:
+                permit.rejected = True
+                if self._last_sent == permit.time:
+                    self._last_sent = -math.inf  # Its turn had come, so the next may have it.
+            if pause is not None:
+                self._learner.rejected(permit, pause, asyncio.get_running_loop().time())
+            self._wake_first()
+
+    async def await_replies(self) -> None:
+        """Wait until an attempt succeeds or none is in flight: a 429 comes sooner than a reply."""
+        successes = self.successes
+        while self.successes == successes and self.in_flight:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)  # They may be on other loops, and this wait is rare.
+
+    def _delay(self, now: float, tokens: int, urgent: bool) -> float:
+        limit = self.limit
+        if now < self._learner.paused_until:
+            return self._learner.paused_until - now
+        if limit.max_concurrency and self.in_flight >= limit.max_concurrency and not urgent:
+            return math.inf
+        interval = self._learner.interval(now)
+        if limit.requests_per_minute:
+            interval = max(interval, MINUTE / limit.requests_per_minute)
+        delay = self._last_sent + interval - now if interval else 0
+        if limit.tokens_per_minute:
+            while self._minute and self._minute[0].time + MINUTE <= now:
+                expired = self._minute.popleft()
+                self._minute_tokens -= expired.tokens
+                expired.tokens = 0
+            # A worst case above the whole allowance goes alone: its true size may well fit.
+            if self._minute_tokens and self._minute_tokens + tokens > limit.tokens_per_minute:
+                delay = max(delay, self._minute[0].time + MINUTE - now)
+        return delay
+
+    def _admit(self, now: float, tokens: int) -> Permit:
+        permit = Permit(now, tokens if self.limit.tokens_per_minute else 0)
+        if permit.tokens:
+            self._minute.append(permit)
+            self._minute_tokens += tokens
+        self.in_flight += 1
+        self._last_sent = now
+        self._learner.sent(permit)
+        return permit
+
+    def _wake_first(self) -> None:
+        while self._queue and not wake(next(iter(self._queue.values()))):
+            self._queue.popitem(last=False)  # Its loop has closed.

@@ -1,0 +1,124 @@
+"""A call's arguments, checked, together with all that it inherits from its scopes."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from .._callbacks import call_inline
+from .._checks import check_callable, check_int, check_number, check_type
+from .._frozen import plain
+from ..cost import BudgetLike, CostTracker, SharedBudget, read_budget
+from ..observability import TraceCallback
+from ..provider import DEFAULT_MAX_TOKENS, LLMProvider, Router, check_provider
+from ..tools import tool_schema
+from ..types import Budget
+from .bound import input_bound, schema_bound
+from .context import FRAME, Span
+from .ledger import Cap, Claim
+from .messages import copy_messages
+from .pricing import claim_for
+from .retry import RetryConfig
+from .route import Route, route_for
+
+# Each would let the vendor bill more output than was reserved, or change how the reply comes.
+_REFUSED = {
+    "n": "Use consensus or fan_out for several samples.",
+    "best_of": "Use the best_of pattern.",
+    "max_completion_tokens": "Use max_tokens; the provider renames it where needed.",
+    "max_output_tokens": "Use max_tokens; the provider renames it where needed.",
+    "model": "Make a provider for that model, so that its price is known.",
+    "stream": "Use checked_stream or stream.",
+}
+
+
+class Request:
+    def __init__(
+        self,
+        provider: LLMProvider,
+        messages: Sequence[Mapping[str, Any]],
+        tracker: CostTracker | None,
+        budget: BudgetLike | None,
+        retry: RetryConfig | None,
+        trace: TraceCallback | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        check_provider(provider)
+        check_type("tracker", tracker, CostTracker)
+        check_type("retry", retry, RetryConfig)
+        check_callable("trace", trace)
+        self.provider = provider
+        self.providers = provider.providers if isinstance(provider, Router) else (provider,)
+        self.messages = copy_messages(messages)
+        self.options = _read_options(options)
+        self.on_text: Callable[[str], Awaitable[None]] | None = None
+        frame = FRAME.get().heard_by(trace)
+        self.frame = frame._replace(retry=retry) if retry else frame
+        self.tracker = tracker
+
+        self.accounts = [scope._account for scope in frame.scopes]
+        self.caps = [scope._cap for scope in frame.scopes if scope._cap]
+        shared = [scope._shared for scope in frame.scopes if scope._shared]
+        limit = read_budget(budget, "budget")
+        if tracker is not None:
+            self.accounts.insert(0, tracker._account)
+        if isinstance(limit, Budget):
+            if tracker is None:
+                raise TypeError("A budget needs a tracker to count against. Pass CostTracker().")
+            self.caps.insert(0, Cap.of(tracker._account, limit, None))
+        elif limit is not None:
+            shared.append(limit)
+        self.shared: list[SharedBudget] = []
+        for each in sorted(shared, key=lambda each: each.name):
+            if each not in self.shared:
+                self.shared.append(each)
+
+    @property
+    def streamed(self) -> bool:
+        return self.frame.live or self.on_text is not None
+
+    async def deliver_text(self, span: Span, text: str) -> None:
+        await span.emit("text_delta", None, {"text": text})
+        if self.on_text:
+            await self.on_text(text)
+
+    def max_tokens_for(self, provider: LLMProvider) -> int:
+        wanted = self.options["max_tokens"] or getattr(provider, "default_max_tokens", None)
+        return wanted or DEFAULT_MAX_TOKENS
+
+    async def claim_on(self, provider: LLMProvider, route: Route) -> Claim:
+        """The worst that one attempt at `provider` can cost."""
+        count_tokens = getattr(provider, "count_tokens", None)
+        if count_tokens is None:
+            bound = input_bound(self.messages, self.options)
+        else:
+            bound = await call_inline(count_tokens, self.messages, self.options["tools"])
+            check_int("What count_tokens returns", bound, 0)
+            bound += schema_bound(self.options)
+        return claim_for(route.tariff, bound, self.max_tokens_for(provider), self.options)
+
+
+async def check_prices(provider: LLMProvider, budgets: Sequence[Budget]) -> None:
+    """Ready every provider that may take the call. Refuse one that `budgets` cannot count."""
+    for each in provider.providers if isinstance(provider, Router) else (provider,):
+        route = route_for(each)
+        await route.refresh(each)
+        if route.tariff is None and any(budget.usd is not None for budget in budgets):
+            raise ValueError(
+                f"No price is known for {getattr(each, 'model', None) or type(each).__name__}, "
+                "so a dollar budget cannot hold. Give the provider price=Price(input, output), "
+                "in dollars per million tokens, or set the budget in tokens."
+            )
+
+
+def _read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {"temperature": None, "max_tokens": None, "tools": None, **given}
+    check_number("temperature", options["temperature"], optional=True)
+    check_int("max_tokens", options["max_tokens"], optional=True)
+    for name in _REFUSED.keys() & options.keys():
+        raise ValueError(f"{name}= cannot be passed through the engine. {_REFUSED[name]}")
+    options["tools"] = [
+        plain(tool) if isinstance(tool, Mapping) else tool_schema(tool)
+        for tool in options["tools"] or ()
+    ] or None
+    return options

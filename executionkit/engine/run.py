@@ -1,0 +1,150 @@
+"""One run of a built-in pattern: its scope, its span, and what an error takes away from it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+from .._checks import check_int, check_number, check_type
+from ..cost import BudgetLike
+from ..errors import ExecutionKitError, PatternError
+from ..observability import TraceCallback
+from ..provider import LLMProvider, check_provider
+from ..types import LLMResponse, PatternResult, TerminationReason, TokenUsage
+from .call import checked_complete
+from .context import FRAME, Span
+from .request import check_prices
+from .retry import RetryConfig
+from .scopes import Scope, remaining_in
+from .tasks import keep_partial
+
+T = TypeVar("T")
+
+
+class PatternRun:
+    """Wraps a pattern's body, with `async with`.
+
+    Attributes:
+        partial: Set it to a function that gives what has been achieved so far. It is called
+            only if an error leaves the pattern, once the pattern's cost is final.
+        step_options: The settings to pass on to a step or sampler that accepts them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *providers: LLMProvider,
+        system: str | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        max_cost: BudgetLike | None = None,
+        retry: RetryConfig | None = None,
+        trace: TraceCallback | None = None,
+    ) -> None:
+        for provider in providers:
+            check_provider(provider)
+        check_type("system", system, str)
+        check_int("max_tokens", max_tokens, optional=True)
+        check_number("temperature", temperature, optional=True)
+        self.name = name
+        self.partial: Callable[[], object] | None = None
+        self.step_options = {"system": system, "max_tokens": max_tokens, "temperature": temperature}
+        self._providers = providers
+        self._options = {"max_tokens": max_tokens, "temperature": temperature}
+        self._scope = Scope(max_cost, name=name, trace=trace, retry=retry)
+
+    @property
+    def cost(self) -> TokenUsage:
+        return self._scope.usage
+
+    async def reply(
+        self, provider: LLMProvider, messages: Sequence[Mapping[str, Any]], **options: Any
+    ) -> LLMResponse:
+        """One call, with the pattern's settings unless `options` says otherwise."""
+        options = {**self._options, **options}
+        return await checked_complete(provider, messages, None, None, None, **options)
+
+    async def text(
+        self, provider: LLMProvider, messages: Sequence[Mapping[str, Any]], **options: Any
+    ) -> str:
+        """One call's text, which is refused if it was cut short."""
+        return whole_text(await self.reply(provider, messages, **options))
+
+    def result(
+        self,
+        value: T,
+        score: float | None = None,
+        reason: TerminationReason = TerminationReason.NATURAL,
+        /,
+        **metadata: Any,
+    ) -> PatternResult[T]:
+        return PatternResult(value, score, self.cost, {"termination_reason": reason, **metadata})
+
+    async def __aenter__(self) -> Self:
+        self._scope.__enter__()
+        frame = FRAME.get()
+        self.span = Span(frame)
+        self._began = time.monotonic()
+        self._frame = frame._replace(span_id=self.span.id)
+        FRAME.set(self._frame)
+        try:
+            if len(self._providers) > 1:
+                # A later provider's missing price must not show only after the first is paid.
+                held = [each._cap or each._shared for each in frame.scopes]
+                for provider in self._providers:
+                    await check_prices(provider, [each.budget for each in held if each])
+            if self.span:
+                payload = {"pattern": self.name, "budget": remaining_in(frame.scopes)}
+                await self.span.emit("pattern_start", payload)
+        except BaseException:
+            self._scope.__exit__()
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(error, GeneratorExit):
+            return  # The coroutine is being collected, in someone else's context.
+        # Listeners run outside the scope, as the calls that they make are not the pattern's.
+        FRAME.set(self._frame.outer or self._frame)
+        if error is None:
+            if self.span:
+                await self.span.emit("pattern_end", self._outcome())
+            return
+        raised = library_error_in(error) or error
+        self._describe(raised)
+        if self.span:
+            await self.span.emit_error("pattern_error", self._outcome(), raised)
+        if raised is not error:
+            raise raised
+
+    def _outcome(self) -> dict[str, Any]:
+        return {"pattern": self.name, "cost": self.cost, "duration": time.monotonic() - self._began}
+
+    def _describe(self, error: BaseException) -> None:
+        """Put the cost and the work so far on any error that does not use those names itself."""
+        own = hasattr(error, "cost") or hasattr(error, "partial")
+        if own and not isinstance(getattr(error, "cost", None), TokenUsage):
+            return
+        vars(error)["cost"] = self.cost
+        vars(error).setdefault("partial", None)
+        if self.partial and (achieved := self.partial()) is not None:
+            keep_partial(error, achieved)
+
+
+def library_error_in(error: BaseException) -> ExecutionKitError | None:
+    """The first of our errors in an exception group, such as a user's `TaskGroup` raises."""
+    if isinstance(error, ExceptionGroup):
+        return next(filter(None, map(library_error_in, error.exceptions)), None)
+    return error if isinstance(error, ExecutionKitError) else None
+
+
+def whole_text(response: LLMResponse) -> str:
+    if response.was_truncated:
+        raise PatternError(
+            f"The reply was cut at its limit, after {response.output_tokens:,} tokens, so it is "
+            'no answer. Raise max_tokens. The cut reply is in .metadata["response"].',
+            metadata={"response": response},
+            partial=response.content,
+        )
+    return response.content

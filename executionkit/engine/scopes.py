@@ -1,0 +1,109 @@
+"""Scopes: nested regions of a program, each with a budget, a tally and listeners."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Self
+
+from .._checks import check_callable, check_type
+from .._spend import MEASURES, Account
+from ..cost import BudgetLike, SharedBudget, read_budget
+from ..observability import TraceCallback
+from ..types import Budget, TokenUsage
+from .context import FRAME, Frame
+from .ledger import Cap
+from .retry import RetryConfig
+
+
+class Scope:
+    """The spend of a region of code. Made by `scope`, and entered with `with`."""
+
+    __slots__ = ("_account", "_around", "_cap", "_parents", "_retry", "_shared", "_trace")
+
+    def __init__(
+        self,
+        max_cost: BudgetLike | None = None,
+        *,
+        name: str | None = None,
+        trace: TraceCallback | None = None,
+        retry: RetryConfig | None = None,
+        parent: Scope | None = None,
+    ) -> None:
+        check_type("name", name, str)
+        check_callable("trace", trace)
+        check_type("retry", retry, RetryConfig)
+        budget = read_budget(max_cost)
+        self._account = Account()
+        self._cap = Cap.of(self._account, budget, name) if isinstance(budget, Budget) else None
+        self._shared: SharedBudget | None = None if isinstance(budget, Budget) else budget
+        self._trace = trace
+        self._retry = retry
+        # Entered along with this one, wherever that happens. Outermost first.
+        self._parents: tuple[Scope, ...] = (*parent._parents, parent) if parent else ()
+        self._around = self._parents
+
+    @property
+    def usage(self) -> TokenUsage:
+        """Everything spent inside the scope so far."""
+        return self._account.to_usage()
+
+    @property
+    def remaining(self) -> Budget:
+        """What may still be spent: the least that this budget and those around it have left.
+
+        Confirmed and unconfirmed spend are taken off. Calls in flight are not.
+        """
+        return remaining_in((self, *self._around))
+
+    def __enter__(self) -> Self:
+        frame = outer = FRAME.get()
+        for parent in self._parents:
+            frame = parent._extend(frame, outer)
+        FRAME.set(self._extend(frame, outer))
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        # The way back is in the frame, not on self: a Kit's scope is entered by many tasks at once.
+        FRAME.set(FRAME.get().outer or Frame())
+
+    def _extend(self, frame: Frame, outer: Frame) -> Frame:
+        scopes = frame.scopes if self in frame.scopes else (self, *frame.scopes)
+        frame = frame._replace(scopes=scopes, retry=self._retry or frame.retry, outer=outer)
+        return frame.heard_by(self._trace)
+
+
+def scope(
+    max_cost: BudgetLike | None = None,
+    *,
+    name: str | None = None,
+    trace: TraceCallback | None = None,
+) -> Scope:
+    """Count, cap and trace every call made inside a `with` block, in sync or async code.
+
+    Scopes nest, and an inner budget can only tighten an outer one. Do not `yield` inside one:
+    it would stay in force in the code that reads the generator.
+
+    Args:
+        max_cost: The ceiling on the calls inside.
+        name: Names the budget in errors and events.
+        trace: Hears every event inside.
+    """
+    made = Scope(max_cost, name=name, trace=trace)
+    made._around = FRAME.get().scopes
+    return made
+
+
+def remaining_in(scopes: Iterable[Scope]) -> Budget:
+    lefts = []
+    for each in scopes:
+        if each._cap:
+            lefts.append(each._account.left(each._cap.budget))
+        if each._shared:
+            lefts.append(each._shared.remaining)
+    limits = {name: [getattr(left, name) for left in lefts] for name in MEASURES}
+    return Budget(
+        **{
+            name: min((each for each in found if each is not None), default=None)
+            for name, found in limits.items()
+        }
+    )

@@ -1,0 +1,142 @@
+"""The library's errors. Each carries what had been spent, and what had been achieved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ._frozen import picklable
+from .types import TokenUsage
+
+__all__ = [
+    "ApprovalDeniedError",
+    "ApprovalTimeoutError",
+    "BudgetExhaustedError",
+    "ConsensusFailedError",
+    "ContextLengthError",
+    "ExecutionKitError",
+    "JournalError",
+    "LLMError",
+    "MaxIterationsError",
+    "PatternError",
+    "PermanentError",
+    "ProviderError",
+    "RateLimitError",
+    "RefusalError",
+    "ToolError",
+]
+
+
+class ExecutionKitError(Exception):
+    """Base of the library's errors.
+
+    Attributes:
+        cost: The whole cost of the pattern that the error left.
+        metadata: Details. Where patterns nest, `inner_partials` holds the `partial` of each
+            inner one, innermost first.
+        partial: What the pattern had achieved, or `None`.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        cost: TokenUsage | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        partial: Any = None,
+    ) -> None:
+        super().__init__(message)
+        self.cost = cost or TokenUsage()
+        self.metadata = dict(metadata or {})
+        self.partial = partial
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, picklable(vars(self))
+
+
+class LLMError(ExecutionKitError):
+    """A provider failed.
+
+    A provider that got part of a reply gives it as `partial`, an `LLMResponse`, so that its
+    usage is charged.
+
+    Attributes:
+        status: The HTTP status with which the vendor rejected the request, if it did.
+        retry_after: Seconds that the vendor asked us to wait, if it did.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        retry_after: float | None = None,
+        cost: TokenUsage | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        partial: Any = None,
+    ) -> None:
+        super().__init__(message, cost=cost, metadata=metadata, partial=partial)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class RateLimitError(LLMError):
+    """The vendor asked for fewer requests. Retried by default."""
+
+
+class ProviderError(LLMError):
+    """A passing fault, such as a 5xx, a timeout or a cut connection. Retried by default.
+
+    With no error `status`, the vendor may have billed the call, so its cost is unconfirmed.
+    """
+
+
+class PermanentError(LLMError):
+    """The vendor rejected the request, and sending it again cannot help."""
+
+
+class ContextLengthError(PermanentError):
+    """The prompt does not fit the model's context window."""
+
+
+class RefusalError(PermanentError):
+    """The model, or the vendor's filter, declined to answer."""
+
+
+class PatternError(ExecutionKitError):
+    """A pattern could not give an answer that can be trusted."""
+
+
+class BudgetExhaustedError(PatternError):
+    """A budget could not cover a call, or cut a reply short. Never retried."""
+
+
+class ConsensusFailedError(PatternError):
+    """A vote had no winner that can be trusted. `partial` holds the vote."""
+
+
+class MaxIterationsError(PatternError):
+    """A pattern ran out of rounds or repairs."""
+
+
+class ApprovalDeniedError(ExecutionKitError):
+    """An approval gate refused an action."""
+
+
+class ApprovalTimeoutError(ExecutionKitError):
+    """An approval gate got no decision in time."""
+
+
+class JournalError(ExecutionKitError):
+    """A journal cannot be opened or written, or cannot replay what was asked of it."""
+
+
+class ToolError(ExecutionKitError):
+    """Raise this in a tool to show the model your message. Of other errors it sees the type."""
+
+
+class ResendError(ProviderError):
+    """A provider has adjusted a parameter that its server rejected, and wants another attempt.
+
+    Internal. The engine resends at once, outside `max_retries`.
+    """

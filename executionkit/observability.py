@@ -1,0 +1,76 @@
+"""Trace events, and their delivery to listeners."""
+
+from __future__ import annotations
+
+import logging
+import os
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, TypeAlias
+
+from ._callbacks import call_inline
+from ._frozen import Frozen, read_only
+
+__all__ = ["TraceCallback", "TraceEvent"]
+
+logger = logging.getLogger("executionkit")
+
+# Our own generator, so that an application's `random.seed` neither moves nor repeats it.
+RANDOM = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=RANDOM.seed)
+
+
+def new_span_id() -> str:
+    return f"{RANDOM.getrandbits(64):016x}"
+
+
+@dataclass(frozen=True)
+class TraceEvent(Frozen):
+    """Something that happened in a run.
+
+    Attributes:
+        kind: Such as `pattern_start` or `llm_call_end`.
+        payload: Read-only details, which depend on the kind.
+        span_id: Shared by all events of one pattern, attempt, tool call or agent run.
+        parent_id: The enclosing span, or `None` at the top.
+        time: Seconds since the epoch.
+    """
+
+    kind: str
+    payload: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    span_id: str = field(default_factory=new_span_id)
+    parent_id: str | None = None
+    time: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        self._set("payload", read_only(self.payload))
+
+
+TraceCallback: TypeAlias = Callable[[TraceEvent], object]
+"""A sync or async listener. One that raises is logged, and the run goes on.
+
+Prompts, replies, tool arguments and error messages reach it only if it has a true
+`include_content` attribute.
+"""
+
+
+def wants_content(listener: TraceCallback) -> bool:
+    return getattr(listener, "include_content", False) is True
+
+
+async def deliver(
+    listeners: Sequence[TraceCallback], event: TraceEvent | None, full: TraceEvent | None = None
+) -> None:
+    """Give `full` to the listeners that asked for content, and `event` to the others."""
+    for listener in listeners:
+        chosen = full if full and wants_content(listener) else event
+        if chosen is None:
+            continue
+        try:
+            await call_inline(listener, chosen)
+        except Exception:
+            logger.exception("A trace callback failed on %s; the run goes on.", chosen.kind)

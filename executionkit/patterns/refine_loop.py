@@ -1,0 +1,161 @@
+"""Draft, judge, and revise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._callbacks import call_inline
+from .._checks import check_callable, check_int, check_number
+from ..cost import BudgetLike
+from ..engine.messages import assistant_message, to_messages, user_message
+from ..engine.retry import RetryConfig
+from ..engine.run import PatternRun
+from ..observability import TraceCallback
+from ..provider import LLMProvider
+from ..types import PatternResult, Prompt, TerminationReason
+from ._judge import Evaluator, score_draft
+
+
+async def refine_loop(
+    provider: LLMProvider,
+    prompt: Prompt,
+    *,
+    evaluator: Evaluator | None = None,
+    target_score: float = 0.9,
+    max_iterations: int = 5,
+    patience: int = 3,
+    delta_threshold: float = 0.01,
+    max_eval_chars: int = 32768,
+    temperature: float | None = 0.7,
+    on_checkpoint: Callable[[int, dict[str, Any]], object] | None = None,
+    system: str | None = None,
+    max_tokens: int | None = None,
+    max_cost: BudgetLike | None = None,
+    retry: RetryConfig | None = None,
+    trace: TraceCallback | None = None,
+) -> PatternResult[str]:
+    """Write a draft, score it, and revise it with the feedback. Returns the best draft.
+
+    Writes at most `max_iterations + 1` drafts, one call each. The default judge adds one call
+    for each, or two if its first score cannot be read.
+
+    Args:
+        provider: Writes the drafts, and judges them by default.
+        prompt: The task: text, or a list of messages.
+        evaluator: `async (text, provider)`, giving a score from 0 to 1 or a `(score, feedback)`
+            pair. The default asks the model.
+        target_score: Stop at this score.
+        max_iterations: The most revisions after the first draft.
+        patience: Stop after this many revisions in a row without a gain.
+        delta_threshold: The least rise over the best score that counts as a gain.
+        max_eval_chars: The default judge sees this much of a draft: its start and its end.
+        temperature: For the drafts. The default judge uses 0.
+        on_checkpoint: Called with each draft's number, from 0, and JSON-ready state.
+        system: A system message to put first.
+        max_tokens: The output limit of each call. `None` is the provider's default.
+        max_cost: A ceiling on everything spent inside.
+        retry: `None` means the enclosing Kit's, else `DEFAULT_RETRY`.
+        trace: Hears every event inside.
+
+    Returns:
+        The best draft and its score. Its metadata holds `iterations` (revisions made),
+            `converged` (it reached the target or a plateau), `score_history` and
+            `termination_reason`.
+
+    Raises:
+        BudgetExhaustedError: The budget ran out. `partial` holds the best draft so far.
+        LLMError: The provider failed.
+        PatternError: A score could not be read, or a draft was cut at `max_tokens`.
+    """
+    check_callable("evaluator", evaluator)
+    check_number("target_score", target_score, 0, 1)
+    check_int("max_iterations", max_iterations, 0)
+    check_int("patience", patience)
+    check_number("delta_threshold", delta_threshold, 0, 1)
+    check_int("max_eval_chars", max_eval_chars)
+    check_callable("on_checkpoint", on_checkpoint)
+    messages = task = to_messages(prompt, system)
+    drafts: list[str] = []
+    scores: list[float] = []
+    async with PatternRun(
+        "refine_loop",
+        provider,
+        system=system,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        max_cost=max_cost,
+        retry=retry,
+        trace=trace,
+    ) as run:
+        run.partial = lambda: _so_far(run, drafts, scores)
+        while True:
+            drafts.append(draft := await run.text(provider, messages))
+            score, feedback = await score_draft(
+                run, provider, task, draft, evaluator, max_eval_chars
+            )
+            scores.append(score)
+            if on_checkpoint:
+                await call_inline(on_checkpoint, len(scores) - 1, _state(drafts, scores, feedback))
+            if score >= target_score:
+                return _best(run, drafts, scores, TerminationReason.TARGET_REACHED)
+            if _rounds_without_gain(scores, delta_threshold) >= patience:
+                return _best(run, drafts, scores, TerminationReason.PLATEAU)
+            if len(drafts) > max_iterations:
+                return _best(run, drafts, scores, TerminationReason.MAX_ITERATIONS)
+            messages = [*task, assistant_message(draft or "(nothing)"), _revise(score, feedback)]
+
+
+def _revise(score: float, feedback: str) -> dict[str, Any]:
+    advice = f" The reviewer's feedback:\n\n{feedback}\n\n" if feedback else " "
+    return user_message(
+        f"That draft scored {score * 10:g} out of 10.{advice}"
+        "Write a better answer to the original task. Reply with the new answer only."
+    )
+
+
+def _rounds_without_gain(scores: list[float], threshold: float) -> int:
+    best, rounds = scores[0], 0
+    for score in scores[1:]:
+        gain = round(score - best, 12)  # So that 0.11 is 0.01 above 0.10.
+        rounds = 0 if gain > 0 and gain >= threshold else rounds + 1
+        best = max(best, score)
+    return rounds
+
+
+def _best(
+    run: PatternRun,
+    drafts: list[str],
+    scores: list[float],
+    reason: TerminationReason,
+    /,
+    **more: Any,
+) -> PatternResult[str]:
+    score = max(scores, default=None)
+    return run.result(
+        drafts[0 if score is None else scores.index(score)],
+        score,
+        reason,
+        iterations=len(drafts) - 1,
+        converged=reason in (TerminationReason.TARGET_REACHED, TerminationReason.PLATEAU),
+        score_history=tuple(scores),
+        **more,
+    )
+
+
+def _so_far(run: PatternRun, drafts: list[str], scores: list[float]) -> PatternResult[str] | None:
+    if not drafts:
+        return None
+    # The last draft is paid for, even if it was never scored.
+    return _best(run, drafts, scores, TerminationReason.INTERRUPTED, drafts=tuple(drafts))
+
+
+def _state(drafts: list[str], scores: list[float], feedback: str) -> dict[str, Any]:
+    return {
+        "draft": drafts[-1],
+        "score": scores[-1],
+        "feedback": feedback,
+        "best_draft": drafts[scores.index(max(scores))],
+        "best_score": max(scores),
+        "score_history": list(scores),
+    }

@@ -1,0 +1,131 @@
+"""The provider protocols, and what else a provider and the engine tell each other."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol, runtime_checkable
+
+from .errors import LLMError
+from .types import LLMResponse, RateLimit
+
+__all__ = ["LLMProvider", "SharedRateLimit", "StreamingProvider", "ToolCallingProvider"]
+
+DEFAULT_MAX_TOKENS = 4096
+
+
+@runtime_checkable
+class LLMProvider(Protocol):
+    """Anything that can answer a list of OpenAI-style messages. This one method is all it needs.
+
+    The library also reads these attributes where they exist: `model`, `base_url`, `price`,
+    `rate_limit`, `default_max_tokens`, `count_tokens(messages, tools)`, and `supports_schema`,
+    which says that an OpenAI-style `response_format` may be passed.
+    """
+
+    async def complete(
+        self,
+        messages: Sequence[dict[str, Any]],
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> LLMResponse:
+        """Send one request, with no retries, and honour `max_tokens`."""
+
+
+@runtime_checkable
+class ToolCallingProvider(LLMProvider, Protocol):
+    """A provider that passes `tools` to its model, and says so with `supports_tools = True`."""
+
+    @property
+    def supports_tools(self) -> bool:
+        """True."""
+
+
+@runtime_checkable
+class StreamingProvider(LLMProvider, Protocol):
+    """A provider that can give its reply as it is written."""
+
+    def stream(
+        self,
+        messages: Sequence[dict[str, Any]],
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        tools: Sequence[dict[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[str | LLMResponse]:
+        """Yield pieces of text, and then the whole reply."""
+
+
+@runtime_checkable
+class SharedRateLimit(Protocol):
+    """A rate limit kept outside this process. It goes wherever a `RateLimit` goes."""
+
+    @property
+    def rate_limit(self) -> RateLimit:
+        """The limits. The engine applies `max_concurrency` itself, in each process."""
+
+    async def acquire(self, tokens: int) -> None:
+        """Wait until an attempt of at most `tokens` may be sent, and count it."""
+
+    def refund(self, tokens: int) -> None:
+        """Give back tokens that an attempt did not use. Must neither block nor raise."""
+
+    def pause(self, seconds: float) -> None:
+        """Hold back every process after a 429. Must neither block nor raise."""
+
+
+def check_provider(provider: object) -> None:
+    if isinstance(provider, type) or not callable(getattr(provider, "complete", None)):
+        raise TypeError(
+            f"provider must be an object with an async complete() method, not "
+            f'{type(provider).__name__}. For a name, use get_provider("vendor:model").'
+        )
+
+
+class Router:
+    """Base of providers that stand for several. The engine then picks one for each attempt."""
+
+    providers: tuple[LLMProvider, ...]
+
+    def _ranked(self, now: float) -> Sequence[LLMProvider]:
+        """The providers, in the order in which to try them."""
+        raise NotImplementedError
+
+    def _report(self, provider: LLMProvider, error: LLMError | None, now: float) -> None:
+        """Hear that an attempt succeeded, or failed with a transient `error`."""
+        raise NotImplementedError
+
+
+class Flight:
+    """The attempt that the engine is making. A backend tells it when the request leaves.
+
+    `sent` stays `None` with a provider that does not tell, which the engine reads as sent.
+    """
+
+    __slots__ = ("sent",)
+
+    def __init__(self) -> None:
+        self.sent: bool | None = None
+
+    def preparing(self) -> None:
+        """Nothing has left yet, so a failure or cancellation now cannot be billed."""
+        if self.sent is None:
+            self.sent = False
+
+    def sending(self) -> None:
+        """From here on, the vendor may bill."""
+        self.sent = True
+
+
+FLIGHT: ContextVar[Flight | None] = ContextVar("executionkit_flight", default=None)
+
+
+def begin_flight() -> Flight:
+    """Called first by a backend. Outside the engine, nobody hears the flight it returns."""
+    flight = FLIGHT.get() or Flight()
+    flight.preparing()
+    return flight

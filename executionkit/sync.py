@@ -1,0 +1,63 @@
+"""The patterns, for scripts, threads and notebooks."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import ParamSpec, TypeVar
+
+from .compose import pipe
+from .engine.background import run_in_background as _run_sync
+from .patterns import complete, consensus, react_loop, refine_loop
+
+__all__ = [
+    "complete_sync",
+    "consensus_sync",
+    "pipe_sync",
+    "react_loop_sync",
+    "refine_loop_sync",
+    "run_sync",
+]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def run_sync(awaitable: Awaitable[T]) -> T:
+    """Run any awaitable from sync code, even where a loop is running, as in a notebook.
+
+    It runs on one background loop, inside the caller's scopes, so connections are reused from
+    call to call. Ctrl-C cancels it.
+
+    Raises:
+        RuntimeError: It was called from async code on that background loop.
+    """
+    if not inspect.isawaitable(awaitable):
+        raise TypeError(
+            f"run_sync takes an awaitable, such as kit.complete(prompt), "
+            f"not {type(awaitable).__name__}."
+        )
+    return _run_sync(awaitable)
+
+
+def _twin(pattern: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    @functools.wraps(pattern)
+    def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return _run_sync(pattern(*args, **kwargs))
+
+    twin.__module__ = __name__
+    twin.__name__ = twin.__qualname__ = f"{pattern.__name__}_sync"
+    return twin
+
+
+complete_sync = _twin(complete)
+"""`complete`, for sync code."""
+consensus_sync = _twin(consensus)
+"""`consensus`, for sync code."""
+pipe_sync = _twin(pipe)
+"""`pipe`, for sync code."""
+react_loop_sync = _twin(react_loop)
+"""`react_loop`, for sync code."""
+refine_loop_sync = _twin(refine_loop)
+"""`refine_loop`, for sync code."""

@@ -1,0 +1,143 @@
+"""Functions as tools, and checking a model's arguments before a tool runs."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
+
+from ._checks import check_number
+from ._frozen import plain
+from ._schema import describe_errors, schema_checker
+from .types import Tool
+
+__all__ = ["ToolLike", "tool"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ToolLike: TypeAlias = Tool | Callable[..., Any]
+"""A `Tool`, or a sync or async function with type hints."""
+
+_OPTIONS = "_executionkit_tool"
+
+
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    timeout: float | None = 30.0,
+    idempotent: bool = False,
+) -> Callable[[F], F]: ...
+def tool(
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    timeout: float | None = 30.0,
+    idempotent: bool = False,
+) -> F | Callable[[F], F]:
+    """Set the options that a function or method has as a tool. It stays an ordinary function.
+
+    Args:
+        function: The function, when used as a bare `@tool`.
+        name: Replaces the function's name.
+        description: Replaces its docstring.
+        timeout: Seconds allowed for one call, or `None` for no limit.
+        idempotent: Whether it is safe to run again when a journal cannot tell if it finished.
+    """
+    check_number("timeout", timeout, optional=True, exclusive=True)
+    options = {"name": name, "description": description, "timeout": timeout}
+
+    def mark(function: F) -> F:
+        setattr(function, _OPTIONS, {**options, "idempotent": idempotent})
+        return function
+
+    return mark if function is None else mark(function)
+
+
+class CheckedTool(NamedTuple):
+    """A tool, and what turns a model's arguments into its keywords or raises `ValueError`."""
+
+    tool: Tool
+    read_arguments: Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
+def check_tool(given: ToolLike) -> CheckedTool:
+    if not isinstance(given, Tool):
+        return _from_function(given)
+    check = schema_checker(given.parameters, f"The parameters of tool {given.name!r}")
+
+    def read_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        keywords: dict[str, Any] = plain(arguments)
+        check(keywords)
+        return keywords
+
+    return CheckedTool(given, read_arguments)
+
+
+def tool_schema(given: ToolLike) -> dict[str, Any]:
+    return (given if isinstance(given, Tool) else _from_function(given).tool).to_schema()
+
+
+def _from_function(function: Callable[..., Any]) -> CheckedTool:
+    import docstring_parser
+    import pydantic
+
+    if not callable(function):
+        raise TypeError(f"A tool must be a Tool or a function, not {type(function).__name__}.")
+    inner = getattr(function, "func", function)  # Through functools.partial.
+    options = dict(getattr(function, _OPTIONS, None) or getattr(inner, _OPTIONS, {}))
+    name = options.pop("name", None) or getattr(inner, "__name__", type(inner).__name__)
+    doc = docstring_parser.parse(inspect.getdoc(inner) or "")
+    description = options.pop("description", None) or (doc.description or "").strip()
+    try:
+        fields = _fields(function, inner)
+        config = pydantic.ConfigDict(extra="forbid")
+        model = pydantic.create_model(name, __config__=config, **fields)
+        parameters = model.model_json_schema()
+    except (NameError, TypeError, pydantic.PydanticUserError) as error:
+        raise TypeError(
+            f"{name} cannot be a tool: {str(error).splitlines()[0]}. Its parameters need names, "
+            "and type hints that are importable and fit JSON; or describe it with Tool(...)."
+        ) from error
+    del parameters["title"]
+    notes = {param.arg_name: param.description for param in doc.params if param.description}
+    for key, schema in parameters["properties"].items():
+        schema.pop("title", None)  # It repeats the name, and is paid for in every round.
+        if key in notes:
+            schema.setdefault("description", notes[key])
+
+    def read_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            values = model.model_validate_json(json.dumps(plain(arguments)))
+        except pydantic.ValidationError as error:
+            problems = [(each["loc"], each["msg"]) for each in error.errors()]
+            raise ValueError(describe_errors(problems)) from error
+        return {key.partition("_")[2]: value for key, value in values}
+
+    return CheckedTool(Tool(name, description, parameters, function, **options), read_arguments)
+
+
+def _fields(function: Callable[..., Any], inner: Any) -> dict[str, Any]:
+    """Pydantic fields for the parameters, under aliases, since a model reserves some names."""
+    import pydantic
+
+    hinted = inner if inspect.isroutine(inner) else type(inner).__call__
+    hints = typing.get_type_hints(hinted, include_extras=True)
+    bound = getattr(function, "keywords", {})  # The caller's, and not the model's, to choose.
+    fields = {}
+    for index, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise TypeError(f"{name} is positional-only")
+        if name in bound or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        hint: Any = typing.Annotated[hints.get(name, Any), pydantic.Field(alias=name)]
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"p{index}_{name}"] = (hint, default)
+    return fields

@@ -1,0 +1,406 @@
+"""The value types. All are frozen and can be pickled."""
+
+from __future__ import annotations
+
+import decimal
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from decimal import Decimal
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from ._checks import check_callable, check_int, check_number, check_type, read_money
+from ._frozen import Frozen, plain, read_only
+from ._usage import Counts, read_usage
+
+__all__ = [
+    "Budget",
+    "LLMResponse",
+    "PatternResult",
+    "Price",
+    "Prompt",
+    "RateLimit",
+    "TerminationReason",
+    "TokenUsage",
+    "Tool",
+    "ToolCall",
+    "VotingStrategy",
+]
+
+T_co = TypeVar("T_co", covariant=True)
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+"""A user message's text, or a list of OpenAI-style messages."""
+
+# Sums of money must not depend on the precision that the application has set for itself.
+_EXACT = decimal.Context(prec=60)
+
+
+class VotingStrategy(StrEnum):
+    """How a vote is won: by the commonest answer, or only if every sample gives the same one."""
+
+    MAJORITY = "majority"
+    UNANIMOUS = "unanimous"
+
+
+class TerminationReason(StrEnum):
+    """Why a pattern stopped, as found in `metadata["termination_reason"]`."""
+
+    NATURAL = "natural"
+    """It ran to its ordinary end."""
+    MAX_ITERATIONS = "max_iterations"
+    """It used all the rounds or revisions it was allowed."""
+    TARGET_REACHED = "target_reached"
+    """A score reached `target_score`."""
+    PLATEAU = "plateau"
+    """Scores stopped improving."""
+    CONFIDENT = "confident"
+    """A vote's lead reached `confidence`."""
+    DECIDED = "decided"
+    """The samples left could not have changed a vote's winner."""
+    INTERRUPTED = "interrupted"
+    """An error stopped it. Found only in an error's `partial`."""
+
+
+@dataclass(frozen=True, init=False)
+class TokenUsage(Frozen):
+    """What was spent. Supports `+` and `-`; a difference is spend too, never a budget.
+
+    Attributes:
+        input_tokens: Prompt tokens that the vendor reported, cached ones included.
+        output_tokens: Reply tokens that the vendor reported, reasoning included.
+        llm_calls: Attempts sent, retries included.
+        cached_tokens: The part of `input_tokens` read from the vendor's cache.
+        usd: Their price: 0 with no tokens, `None` if some tokens had no known price.
+        unconfirmed: The most that the vendor may also have billed without saying, for calls
+            that were cancelled, cut off or gave no usage. Budgets count it.
+        replayed: The part of all this that a journal replayed, and that an earlier run paid
+            for. New spend is `usage - usage.replayed`. Left out of `==`.
+    """
+
+    input_tokens: int
+    output_tokens: int
+    llm_calls: int
+    _: KW_ONLY
+    cached_tokens: int
+    usd: Decimal | None
+    unconfirmed: TokenUsage | None
+    replayed: TokenUsage | None = field(compare=False)
+
+    def __init__(
+        self,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        llm_calls: int = 0,
+        *,
+        cached_tokens: int = 0,
+        usd: Decimal | float | None = None,
+        unconfirmed: TokenUsage | None = None,
+        replayed: TokenUsage | None = None,
+    ) -> None:
+        if usd is not None:
+            usd = read_money("usd", usd, signed=True)
+        elif not (input_tokens or output_tokens):
+            usd = Decimal(0)
+        vars(self).update(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            llm_calls=llm_calls,
+            cached_tokens=cached_tokens,
+            usd=usd,
+            unconfirmed=unconfirmed,
+            replayed=replayed,
+        )
+
+    @property
+    def total_tokens(self) -> int:
+        """Input plus output tokens."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: TokenUsage) -> TokenUsage:
+        return self._plus(other, 1) if isinstance(other, TokenUsage) else NotImplemented
+
+    def __sub__(self, other: TokenUsage) -> TokenUsage:
+        return self._plus(other, -1) if isinstance(other, TokenUsage) else NotImplemented
+
+    def _plus(self, other: TokenUsage, sign: int) -> TokenUsage:
+        def part(mine: TokenUsage | None, theirs: TokenUsage | None) -> TokenUsage | None:
+            if theirs is None:
+                return mine
+            total = (mine or TokenUsage())._plus(theirs, sign)
+            return None if total == TokenUsage() else total
+
+        usd = None
+        if self.usd is not None and other.usd is not None:
+            usd = _EXACT.fma(other.usd, sign, self.usd)
+        return TokenUsage(
+            self.input_tokens + sign * other.input_tokens,
+            self.output_tokens + sign * other.output_tokens,
+            self.llm_calls + sign * other.llm_calls,
+            cached_tokens=self.cached_tokens + sign * other.cached_tokens,
+            usd=usd,
+            unconfirmed=part(self.unconfirmed, other.unconfirmed),
+            replayed=part(self.replayed, other.replayed),
+        )
+
+    def __str__(self) -> str:
+        text = f"{self.llm_calls:,} call{'s' * (self.llm_calls != 1)}, {self._tokens()}"
+        if self.unconfirmed:
+            text += f"; unconfirmed: up to {self.unconfirmed._tokens()}"
+        if self.replayed:
+            text += f"; replayed: {self.replayed.llm_calls:,} of the calls"
+        return text
+
+    def _tokens(self) -> str:
+        price = "" if self.usd is None else f", ${self.usd:f}"
+        return f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out{price}"
+
+
+@dataclass(frozen=True, init=False)
+class Budget(Frozen):
+    """A ceiling on spend. `None` is unlimited, and 0 is nothing left.
+
+    Attributes:
+        usd: Dollars. Every provider under it needs a known price.
+        input_tokens: Prompt tokens.
+        output_tokens: Reply tokens, reasoning included.
+        total_tokens: Both together.
+        llm_calls: Attempts sent, retries included.
+    """
+
+    _: KW_ONLY
+    usd: Decimal | None
+    input_tokens: int | None
+    output_tokens: int | None
+    total_tokens: int | None
+    llm_calls: int | None
+
+    def __init__(
+        self,
+        *,
+        usd: Decimal | float | None = None,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        total_tokens: int | None = None,
+        llm_calls: int | None = None,
+    ) -> None:
+        counts = {
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "total_tokens": total_tokens,
+            "llm_calls": llm_calls,
+        }
+        for name, count in counts.items():
+            check_int(name, count, 0, optional=True)
+        vars(self).update(usd=None if usd is None else read_money("usd", usd), **counts)
+
+    def __repr__(self) -> str:
+        limits = (f"{name}={limit}" for name, limit in vars(self).items() if limit is not None)
+        return f"Budget({', '.join(limits)})"
+
+
+@dataclass(frozen=True, init=False)
+class Price(Frozen):
+    """A model's rates, in dollars per million tokens.
+
+    Attributes:
+        input: Prompt tokens.
+        output: Reply tokens, reasoning included.
+        cached_input: Prompt tokens read from the cache. `None` means the `input` rate.
+        cache_write: Prompt tokens written to the cache. `None` means the `input` rate.
+    """
+
+    input: Decimal
+    output: Decimal
+    cached_input: Decimal | None
+    cache_write: Decimal | None
+
+    def __init__(
+        self,
+        input: Decimal | float,
+        output: Decimal | float,
+        cached_input: Decimal | float | None = None,
+        cache_write: Decimal | float | None = None,
+    ) -> None:
+        self._set("input", read_money("input", input))
+        self._set("output", read_money("output", output))
+        for name, rate in ("cached_input", cached_input), ("cache_write", cache_write):
+            self._set(name, None if rate is None else read_money(name, rate))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateLimit(Frozen):
+    """Limits on the attempts sent to one provider. `None` is unlimited.
+
+    Attributes:
+        requests_per_minute: Attempts are spaced evenly at this rate.
+        tokens_per_minute: The most in any 60 seconds. An attempt counts as its worst case
+            until its usage is known.
+        max_concurrency: The most attempts in flight.
+    """
+
+    requests_per_minute: float | None = None
+    tokens_per_minute: int | None = None
+    max_concurrency: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("requests_per_minute", self.requests_per_minute, optional=True, exclusive=True)
+        check_int("tokens_per_minute", self.tokens_per_minute, optional=True)
+        check_int("max_concurrency", self.max_concurrency, optional=True)
+
+
+# Not slotted: `PatternResult[str](...)` fails on a frozen, slotted generic before Python 3.13.
+@dataclass(frozen=True)
+class PatternResult(Frozen, Generic[T_co]):
+    """What a pattern returns. `str()` gives the value.
+
+    Attributes:
+        value: The answer.
+        score: From 0 to 1, for the patterns that have one.
+        cost: Everything spent inside the pattern, by evaluators and tools too.
+        metadata: Read-only details. Each pattern lists its keys.
+    """
+
+    value: T_co
+    score: float | None = None
+    cost: TokenUsage = field(default_factory=TokenUsage)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._set("metadata", read_only(self.metadata))
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+@dataclass(frozen=True)
+class ToolCall(Frozen):
+    """A model's request to run a tool.
+
+    Attributes:
+        id: Pairs the call with its result.
+        name: The tool's name.
+        arguments: The decoded arguments.
+        invalid_arguments: What the model sent, if it was not a JSON object. `arguments` is
+            then empty, and the tool must not be run.
+        echo: Fields that the vendor wants back on this call in the next turn.
+    """
+
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+    _: KW_ONLY
+    invalid_arguments: str | None = None
+    echo: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._set("arguments", read_only(self.arguments))
+        self._set("echo", read_only(self.echo))
+
+
+@dataclass(frozen=True)
+class LLMResponse(Frozen):
+    """One reply from a provider.
+
+    Attributes:
+        content: The text.
+        tool_calls: The tools that the model asked for.
+        finish_reason: `"length"` or `"max_tokens"` marks a reply that was cut short.
+        usage: The vendor's token counts, as `prompt_tokens` and `completion_tokens` or as
+            `input_tokens` and `output_tokens`. Without them the call's cost is unconfirmed.
+        raw: The vendor's own reply, if the provider kept it. Left out of `==`.
+        reasoning: The model's thinking, where the vendor shows it.
+        echo: Fields that the vendor wants back on this message in the next turn, such as
+            signed thinking blocks. `assistant_message(response)` includes them.
+    """
+
+    content: str
+    tool_calls: Sequence[ToolCall] = ()
+    finish_reason: str = "stop"
+    usage: Mapping[str, Any] = field(default_factory=dict)
+    raw: Any = field(default=None, repr=False, compare=False)
+    _: KW_ONLY
+    reasoning: str = ""
+    echo: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_type("content", self.content, str, optional=False)
+        self._set("tool_calls", tuple(self.tool_calls))
+        self._set("usage", read_only(self.usage or {}))
+        self._set("echo", read_only(self.echo))
+
+    @cached_property
+    def _counts(self) -> Counts:
+        try:
+            return read_usage(self.usage)
+        except ValueError:
+            return Counts()  # Counts that cannot be true are no report: the cost is unconfirmed.
+
+    @property
+    def input_tokens(self) -> int:
+        """Prompt tokens, cached ones included."""
+        return self._counts.input
+
+    @property
+    def output_tokens(self) -> int:
+        """Reply tokens, reasoning included."""
+        return self._counts.output
+
+    @property
+    def total_tokens(self) -> int:
+        """Input plus output tokens."""
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def has_tool_calls(self) -> bool:
+        """Whether the model asked for a tool."""
+        return bool(self.tool_calls)
+
+    @property
+    def was_truncated(self) -> bool:
+        """Whether the reply stopped at a token limit before it was finished."""
+        return self.finish_reason in ("length", "max_tokens")
+
+
+@dataclass(frozen=True)
+class Tool(Frozen):
+    """A function that a model may call, described by hand. Typed functions need no `Tool`.
+
+    Attributes:
+        name: Up to 64 letters, digits, underscores or dashes.
+        description: Tells the model when to use it.
+        parameters: A JSON Schema for the arguments object.
+        execute: A sync or async function, given the arguments by keyword.
+        timeout: Seconds allowed for one call, or `None` for no limit.
+        idempotent: Whether it is safe to run again when a journal cannot tell if it finished.
+    """
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    execute: Callable[..., Any]
+    timeout: float | None = 30.0
+    _: KW_ONLY
+    idempotent: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise ValueError(
+                f"{self.name!r} cannot name a tool. Vendors take 1 to 64 letters, digits, "
+                "underscores or dashes; set another with name=."
+            )
+        check_type("parameters", self.parameters, Mapping, optional=False)
+        check_callable("execute", self.execute, optional=False)
+        check_number("timeout", self.timeout, optional=True, exclusive=True)
+        self._set("parameters", read_only(plain(self.parameters)))
+
+    def to_schema(self) -> dict[str, Any]:
+        """The tool as a plain dict, in the OpenAI request format."""
+        function = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": plain(self.parameters),
+        }
+        return {"type": "function", "function": function}
