@@ -64,6 +64,11 @@ class Kit:
         return self._scope.usage
 
     @property
+    def reserved(self) -> TokenUsage:
+        """The worst case of the calls that are now in flight."""
+        return self._scope.reserved
+
+    @property
     def remaining(self) -> Budget:
         """What may still be spent: the least that this Kit and its parents have left."""
         return self._scope.remaining

@@ -2,40 +2,12 @@
 
 import asyncio
 import functools
-import selectors
 
 from executionkit import LLMResponse, RetryConfig, ToolCall
+from scripts.virtual_clock import VirtualLoop
 
 NO_WAIT = RetryConfig(base_delay=0)
 NO_RETRY = RetryConfig(max_retries=0, base_delay=0)
-
-
-class Hang(AssertionError):
-    """Every task is waiting, and no timer is set."""
-
-
-class _SkippingSelector(selectors.SelectSelector):
-    now = 0.0
-
-    def select(self, timeout=None):
-        if timeout is None:
-            raise Hang
-        self.now += timeout
-        return []
-
-
-class VirtualLoop(asyncio.SelectorEventLoop):
-    """Jumps to the next timer instead of sleeping. For code with no sockets or threads."""
-
-    def __init__(self):
-        self._skipping = _SkippingSelector()
-        super().__init__(self._skipping)
-
-    def time(self):
-        return self._skipping.now
-
-    def _write_to_self(self):
-        """Nothing sleeps, so nothing needs waking."""
 
 
 def on_virtual_clock(test):

@@ -48,6 +48,11 @@ class Scope:
         return self._account.to_usage()
 
     @property
+    def reserved(self) -> TokenUsage:
+        """The worst case of the calls that are now in flight inside the scope."""
+        return self._account.held.to_usage()
+
+    @property
     def remaining(self) -> Budget:
         """What may still be spent: the least that this budget and those around it have left.
 
