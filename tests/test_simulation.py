@@ -1,0 +1,84 @@
+"""The budget guarantee under random programs, and proof that the simulation can fail."""
+
+import asyncio
+import itertools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from executionkit import _spend
+from executionkit.engine import attempt, ledger
+from scripts.simulation.plan import draw_plan
+from scripts.simulation.world import run_on_threads, run_on_virtual_clock
+
+plans = st.integers(0, 2**64).map(lambda seed: draw_plan(random.Random(seed)))
+
+
+@settings(max_examples=1000)
+@given(plans)
+def test_every_budget_holds_on_one_loop(plan):
+    run_on_virtual_clock(plan)
+
+
+@settings(max_examples=100)
+@given(plans)
+def test_every_budget_holds_across_threads_and_loops(plan):
+    run_on_threads(plan)
+
+
+# Breaking the engine on purpose is the one job that needs its private names.
+
+
+def refund_cancelled_calls(patch):
+    price = attempt.Attempt._price
+
+    def refunding(self, response, error):
+        charge = price(self, response, error)
+        return (
+            _spend.Charge(charge.confirmed) if isinstance(error, asyncio.CancelledError) else charge
+        )
+
+    patch.setattr(attempt.Attempt, "_price", refunding)
+
+
+def skip_the_reservation(patch):
+    """Check settled spend and then send, as most libraries do."""
+    patch.setattr(ledger.Reservation, "_blocked_at", ledger.Reservation._clamp)
+
+
+def serve_the_newest_first(patch):
+    patch.setattr(ledger, "_tickets", itertools.count(10**9, -1))
+
+
+def wake_nobody(patch):
+    patch.setattr(ledger, "_serve", lambda accounts: None)
+
+
+def keep_unsent_reservations(patch):
+    settle = ledger.Reservation.settle
+    patch.setattr(
+        ledger.Reservation,
+        "settle",
+        lambda self, charge: (
+            None if charge is _spend.NOTHING and self.held.calls else settle(self, charge)
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "complaint"),
+    [
+        (refund_cancelled_calls, "Out of order"),
+        (skip_the_reservation, "Out of order"),
+        (serve_the_newest_first, "overtaken"),
+        (wake_nobody, "Every task is waiting"),
+        (keep_unsent_reservations, "Still reserved|Every task is waiting"),
+    ],
+)
+def test_the_simulation_catches_a_broken_engine(sabotage, complaint, monkeypatch):
+    sabotage(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):  # noqa: PT012
+        for seed in range(1000):
+            run_on_virtual_clock(draw_plan(random.Random(seed)))
