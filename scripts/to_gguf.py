@@ -73,10 +73,10 @@ def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
             # llama.cpp's RoPE pairs neighbouring rows, where these weights pair a head's halves.
             halves = weights.reshape(heads, 2, -1, weights.shape[1])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)
-        writer.add_tensor(
-            names.get_name(name, try_suffixes=(".weight",)),
-            weights.astype(np.float16) if weights.ndim == 2 else weights,
-        )
+        gguf_name = names.get_name(name, try_suffixes=(".weight",))
+        if gguf_name is None:
+            raise SystemExit(f"{name} is not part of the Llama architecture.")
+        writer.add_tensor(gguf_name, weights.astype(np.float16) if weights.ndim == 2 else weights)
 
 
 def main() -> None:
