@@ -1,0 +1,112 @@
+"""What `structured` asks for: a schema as the model sees it, and the check of a reply."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._frozen import plain
+from .._json import extract_json
+from .._schema import describe_errors, schema_checker
+
+_DEFINITIONS = ("$defs", "definitions")
+# References that would point elsewhere once the schema is a property of another.
+_ROOTED = re.compile(r'"\$id":|"\$(?:ref|dynamicRef)": "(?!#/(?:\$defs|definitions)/)')
+
+
+class Shape:
+    """A type, a JSON Schema or `None`, made ready for one provider.
+
+    Attributes:
+        options: The provider's arguments for constrained output, if it can be used.
+    """
+
+    def __init__(self, schema: object, *, constrained: bool) -> None:
+        self._schema, self._build = _read_schema(schema)
+        self._wrapped = False
+        self.options: dict[str, Any] = {}
+        if self._schema is None or not constrained:
+            return
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", str(self._schema.get("title") or "answer"))[:64]
+        # Many vendors take only an object at the top level.
+        if self._schema.get("type") != "object":
+            if _ROOTED.search(json.dumps(self._schema)):
+                return
+            self._schema, self._wrapped = _wrap(self._schema), True
+        named = {"name": name, "schema": self._schema}
+        self.options["response_format"] = {"type": "json_schema", "json_schema": named}
+
+    @property
+    def instruction(self) -> str:
+        """Always sent, since a server may ignore `response_format`."""
+        if self._schema is None:
+            return "Reply with one JSON value and nothing else."
+        schema = json.dumps(self._schema, ensure_ascii=False)
+        return (
+            f"Reply with one JSON value and nothing else. It must fit this JSON Schema:\n{schema}"
+        )
+
+    def read(self, text: str) -> Any:
+        """The value in a reply. Raises `ValueError`, in words for the model."""
+        data = extract_json(text)
+        if self._schema and data == self._schema:
+            # Where every field has a default, this would pass as an answer.
+            raise ValueError("That is the schema itself, not a value that fits it.")
+        if self._wrapped and isinstance(data, dict) and data.keys() == {"value"}:
+            data = data["value"]
+        return self._build(data)
+
+
+def _read_schema(schema: object) -> tuple[dict[str, Any] | None, Callable[[Any], Any]]:
+    if schema is None:
+        return None, lambda data: data
+    if not isinstance(schema, Mapping):
+        return _read_type(schema)
+    check = schema_checker(schema, "schema")
+
+    def checked(data: Any) -> Any:
+        check(data)
+        return data
+
+    return plain(schema), checked
+
+
+def _read_type(kind: object) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+    import pydantic
+
+    advice = "schema must be a type that pydantic takes, such as a model, or a JSON Schema dict"
+    if isinstance(kind, str | list | tuple | pydantic.BaseModel):
+        raise TypeError(f"{advice}, not an instance of {type(kind).__name__}.")
+    try:
+        adapter: Any = (
+            kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
+        )
+        schema = adapter.json_schema()
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        raise TypeError(f"{advice}. {error.message}") from error
+    if "$ref" in schema:  # A model that holds itself is only a reference to its definition.
+        schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
+
+    def build(data: Any) -> Any:
+        try:
+            # As JSON, so that a strict model takes a string for a date and a list for a tuple.
+            return adapter.validate_json(json.dumps(data))
+        except pydantic.ValidationError as error:
+            problems = ((each["loc"], each["msg"]) for each in error.errors())
+            raise ValueError(describe_errors(problems)) from error
+
+    return schema, build
+
+
+def _wrap(schema: dict[str, Any]) -> dict[str, Any]:
+    hoisted = {name: schema[name] for name in ("$schema", *_DEFINITIONS) if name in schema}
+    inner = {name: part for name, part in schema.items() if name not in hoisted}
+    return {
+        "type": "object",
+        "properties": {"value": inner},
+        "required": ["value"],
+        "additionalProperties": False,
+        **hoisted,
+    }
