@@ -40,7 +40,11 @@ def read_usage(usage: Mapping[str, Any]) -> Counts:
     written = written or _count(details, "cache_write_tokens")
     written_1h = _count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
     details = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
-    reasoning = _count(details, "reasoning_tokens") or _count(usage, "reasoning_tokens")
+    reasoning = (
+        _count(details, "reasoning_tokens")
+        or _count(details, "thinking_tokens")
+        or _count(usage, "reasoning_tokens")
+    )
     total = _count(usage, "total_tokens")
     if input_ is not None and total is not None:
         # Some servers bill reasoning outside completion_tokens, which shows only in the total.

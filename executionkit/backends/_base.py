@@ -11,7 +11,7 @@ from .._checks import check_callable, check_int, check_number, check_type
 from .._frozen import read_only
 from ..errors import ContextLengthError, LLMError, RefusalError, ResendError
 from ..observability import logger
-from ..provider import FLIGHT, SharedRateLimit, begin_flight
+from ..provider import DEFAULT_MAX_TOKENS, FLIGHT, SharedRateLimit, begin_flight
 from ..types import LLMResponse, Price, RateLimit
 from . import _settings
 from ._call import Call
@@ -55,7 +55,7 @@ class HTTPProvider(ABC):
         model: str,
         api_key: str = "",
         default_temperature: float | None = None,
-        default_max_tokens: int = 4096,
+        default_max_tokens: int = DEFAULT_MAX_TOKENS,
         timeout: float | None = 120.0,
         *,
         price: Price | None = None,

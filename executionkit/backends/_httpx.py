@@ -41,7 +41,7 @@ class _Link(NamedTuple):
 class Pool:
     def __init__(self, endpoint: Endpoint) -> None:
         url = httpx.URL(endpoint.url)
-        self.host = url.netloc
+        self.host = url.netloc.decode()
         self.url = httpcore.URL(
             scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
         )
@@ -106,11 +106,9 @@ class _LeasedExchange:
     async def send(
         self, headers: Mapping[str, str], body: bytes, flight: Flight
     ) -> tuple[int, Mapping[str, str]]:
+        head = [("host", self._pool.host), *headers.items(), ("content-length", str(len(body)))]
         request = httpcore.Request(
-            b"POST",
-            self._pool.url,
-            headers={"host": self._pool.host, **headers, "content-length": str(len(body))},  # type: ignore[arg-type]
-            content=_Body(body, flight),
+            b"POST", self._pool.url, headers=head, content=_Body(body, flight)
         )
         self._response = response = await self._link.http.handle_async_request(request)
         self._pieces, self._begun = aiter(response.stream), True  # type: ignore[arg-type]

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-_ANTHROPIC_KEYWORDS = frozenset(
-    ["$defs", "$ref", "additionalProperties", "allOf", "anyOf", "const", "definitions", "description", "enum", "items", "properties", "required", "title", "type"]
+_ANTHROPIC_KEYWORDS = {
+    *("$defs", "$ref", "definitions", "allOf", "anyOf", "const", "enum", "type", "items"),
+    *("properties", "required", "additionalProperties", "description", "title"),
+}
+_ANTHROPIC_FORMATS = (
+    *("date-time", "time", "date", "duration"),
+    *("email", "hostname", "uri", "ipv4", "ipv6", "uuid"),
 )
-_ANTHROPIC_FORMATS = ["date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid"]
 
 
 class _Unfit(Exception):

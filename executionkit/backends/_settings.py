@@ -26,7 +26,7 @@ _RESERVED = {
     **dict.fromkeys(("messages", "system", "tools"), "Give the prompt and tools with each call."),
     "stream": "Use checked_stream or stream.",
 }
-_OUR_HEADERS = ("content-length", "transfer-encoding", "accept-encoding")
+_OUR_HEADERS = ("host", "content-length", "transfer-encoding", "accept-encoding")
 
 
 def refuse_reserved(fields: Mapping[str, Any], where: str) -> None:

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["httpx", "aiohttp"])
+def transport(request):
+    return request.param
