@@ -11,6 +11,7 @@ request. `{"error": kind, "message": ...}` ends a load or a reply. Closing stdin
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import queue
@@ -18,7 +19,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from pathlib import Path
 from typing import IO, Any
 
 REQUIRED_FILES = ("config.json", "tokenizer.json", "*.safetensors")
@@ -39,7 +39,7 @@ _FILES: dict[str, Any] = {
 
 
 def missing_files(folder: str) -> list[str]:
-    return [name for name in REQUIRED_FILES if not any(Path(folder).glob(name))]
+    return [name for name in REQUIRED_FILES if not glob.glob(name, root_dir=folder)]
 
 
 def serve(model: str, inbox: IO[bytes], outbox: IO[bytes], leave: Callable[[], object]) -> None:

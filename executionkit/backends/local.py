@@ -188,9 +188,11 @@ class _Child:
 
     def submit(self, call: _Call) -> bool:
         """Queue a call. False if this child can take no more."""
-        if self._inherited() or self._process.poll() is not None:
+        if self._inherited():
             return False
         with self._lock:
+            if self._process.poll() is not None:
+                self._kill()  # It died while idle, so its thread has yet to notice.
             if not self._ended:
                 self._wanted.add(call)
                 self._turns.put(call)

@@ -1,0 +1,169 @@
+"""Both HTTP providers against llama.cpp's server and a real model.
+
+The model is tiny, so each test either decodes greedily or has a grammar force the reply's shape.
+"""
+
+import json
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel
+
+from executionkit import (
+    AnthropicProvider,
+    ContextLengthError,
+    CostTracker,
+    LLMResponse,
+    Provider,
+    ToolCall,
+    assistant_message,
+    checked_complete,
+    complete,
+    consensus,
+    react_loop,
+    stream,
+    structured,
+    system_message,
+    tool_message,
+    user_message,
+)
+from tests.services import LLAMA_CONTEXT, llama_server
+from tests.support import NO_RETRY
+
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(300)]
+
+QUESTION = "What is the largest planet in the solar system?"
+SHORT = {"system": "Answer in one short sentence.", "max_tokens": 80, "retry": NO_RETRY}
+
+
+class Person(BaseModel):
+    name: str
+    age: int
+
+
+def get_weather(city: Literal["London", "Paris", "Tokyo"]) -> str:
+    """Get the weather in a city."""
+    return f"It is snowing in {city}."
+
+
+def weather_exchange(city, weather):
+    call = ToolCall(f"call_{city}", "get_weather", {"city": city})
+    return [
+        user_message(f"What is the weather in {city}?"),
+        assistant_message(LLMResponse("", [call])),
+        tool_message(call.id, f"It is {weather} in {city}."),
+        assistant_message(f"It is {weather} in {city}."),
+    ]
+
+
+# A model this small calls a tool only after it has seen that done.
+EXAMPLES = [*weather_exchange("London", "raining"), *weather_exchange("Tokyo", "sunny")]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with llama_server() as server:
+        yield server.url
+
+
+@pytest.fixture
+async def openai(url):
+    async with Provider(url, "smollm2") as provider:
+        yield provider
+
+
+@pytest.fixture(params=["openai", "anthropic"])
+async def either(request, url, openai):
+    async with AnthropicProvider("smollm2", base_url=url) as anthropic:
+        yield anthropic if request.param == "anthropic" else openai
+
+
+async def test_vote_of_concurrent_samples_is_counted_and_billed(openai):
+    result = await consensus(
+        openai, QUESTION, key=lambda text: "Jupiter" in text, num_samples=3, temperature=0, **SHORT
+    )
+    assert dict(result.metadata["votes"]) == {True: 3}
+    assert (result.cost.llm_calls, result.cost.unconfirmed) == (3, None)
+
+
+async def test_chat_gives_text_and_confirmed_usage(either):
+    result = await complete(either, QUESTION, temperature=0, **SHORT)
+    assert "Jupiter" in result.value
+    assert result.cost.input_tokens == 30  # The server's cache holds some of them, which count.
+    assert 0 < result.cost.output_tokens <= SHORT["max_tokens"]
+    assert result.cost.unconfirmed is None
+
+
+async def test_stream_gives_pieces_and_confirmed_usage(either):
+    async with stream(complete(either, QUESTION, temperature=0, **SHORT)) as run:
+        pieces = [text async for text in run.text()]
+    assert "Jupiter" in run.result.value
+    assert "".join(pieces) == run.result.value
+    assert 1 < len(pieces) <= run.result.cost.output_tokens
+    assert (run.result.cost.input_tokens, run.result.cost.unconfirmed) == (30, None)
+
+
+async def test_model_fills_a_pydantic_schema(openai):
+    prompt = "Bob is 62 years old. What is his name, and what is his age?"
+    result = await structured(openai, prompt, Person, max_tokens=80)
+    assert result.value == Person(name="Bob", age=62)
+
+
+async def test_server_enforces_a_schema_that_the_prompt_never_mentions(openai):
+    schema = {"type": "object", "properties": {"zq": {"enum": ["xv"]}}, "required": ["zq"]}
+    asked = {"name": "odd", "schema": {**schema, "additionalProperties": False}}
+    reply = await openai.complete(
+        [user_message("Hi")],
+        temperature=0,
+        max_tokens=80,
+        response_format={"type": "json_schema", "json_schema": asked},
+    )
+    assert json.loads(reply.content) == {"zq": "xv"}
+
+
+async def test_tool_is_called_and_its_result_reaches_the_answer(openai):
+    messages = [*EXAMPLES, user_message("What is the weather in Paris?")]
+    result = await react_loop(
+        openai, messages=messages, tools=[get_weather], temperature=0, max_tokens=80
+    )
+    assert result.metadata["tool_calls_made"] == 1
+    assert "snowing in Paris" in result.value
+
+
+async def test_overflow_is_a_context_length_error_and_is_not_retried(either):
+    with pytest.raises(ContextLengthError) as caught:
+        await complete(either, "word " * (LLAMA_CONTEXT + 1), max_tokens=1)
+    assert (caught.value.cost.llm_calls, caught.value.cost.unconfirmed) == (1, None)
+
+
+AWKWARD = {
+    "one letter": ([user_message("a")], None),
+    "emoji": ([user_message("🪐🦀🫠🧬" * 15)], None),
+    "rare scripts": ([user_message("𓀀ᚠ㐂ꙮ" * 15)], None),
+    "digits": ([user_message("1234567890" * 20)], None),
+    "tiny messages": (
+        [system_message("1"), *[user_message("2"), assistant_message("3")] * 30, user_message("4")],
+        None,
+    ),
+    "tools": ([user_message("a")], [get_weather]),
+    "tool results": ([*EXAMPLES, user_message("a")], [get_weather]),
+}
+
+
+async def overruns(provider, messages, tools):
+    events = []
+    reply = await checked_complete(
+        provider, messages, CostTracker(), None, NO_RETRY, events.append, max_tokens=1, tools=tools
+    )
+    assert reply.input_tokens > len(messages)
+    return [event.payload for event in events if event.kind == "budget_overrun"]
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+async def test_input_bound_is_never_under_the_reported_prompt_tokens(either, case):
+    assert await overruns(either, *AWKWARD[case]) == []
+
+
+async def test_bound_that_is_too_low_is_reported(url):
+    async with Provider(url, "smollm2", count_tokens=lambda messages, tools: 1) as provider:
+        assert len(await overruns(provider, *AWKWARD["one letter"])) == 1
