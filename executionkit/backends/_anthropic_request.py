@@ -18,24 +18,29 @@ def translate_messages(messages: Sequence[Mapping[str, Any]]) -> tuple[list[Bloc
     """The system prompt, and turns that alternate between user and assistant."""
     system: list[Block] = []
     turns: list[Block] = []
-    for message in messages:
-        role, blocks = message["role"], _blocks(message.get("content"))
+    for index, message in enumerate(messages):
+        try:
+            role, blocks = _turn(message)
+        except KeyError as missing:
+            raise ValueError(f"Message {index} has a part with no {missing}.") from None
         if role in ("system", "developer"):
             system += blocks
-            continue
-        if role == "tool":
-            result = {"type": "tool_result", "tool_use_id": _id(message.get("tool_call_id"))}
-            role, blocks = "user", [{**result, "content": blocks} if blocks else result]
-        elif role == "assistant":
-            blocks += map(_tool_use, message.get("tool_calls") or ())
-            blocks = blocks and [*message.get("thinking_blocks", ()), *blocks]
-        if turns and turns[-1]["role"] == role:
+        elif turns and turns[-1]["role"] == role:
             turns[-1]["content"].extend(blocks)
         elif blocks:  # An empty message is rejected, though the model may have written it.
             turns.append({"role": role, "content": blocks})
     for turn in turns:
         turn["content"].sort(key=lambda block: block.get("type") != "tool_result")
     return system, turns
+
+
+def _turn(message: Mapping[str, Any]) -> tuple[str, list[Block]]:
+    role, blocks = message["role"], _blocks(message.get("content"))
+    if role == "tool":
+        result = {"type": "tool_result", "tool_use_id": _id(message.get("tool_call_id"))}
+        return "user", [{**result, "content": blocks} if blocks else result]
+    blocks += map(_tool_use, message.get("tool_calls") or ())
+    return role, blocks and [*message.get("thinking_blocks", ()), *blocks]
 
 
 def _blocks(content: Any) -> list[Block]:

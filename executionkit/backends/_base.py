@@ -219,6 +219,9 @@ class HTTPProvider(ABC):
     ) -> Ask:
         if not isinstance(messages, list | tuple):
             raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}.")
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or "role" not in message:
+                raise TypeError(f'Message {index} must be a dict with a "role".')
         check_int("max_tokens", max_tokens, optional=True)
         _settings.refuse_reserved(kwargs, "A call")
         fields = dict(self._extra_body)

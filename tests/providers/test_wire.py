@@ -28,26 +28,16 @@ def get_tide(port: str) -> str:
     """The next high tide."""
 
 
-@pytest.fixture
-async def skip_ahead(monkeypatch):
-    """Moves the loop's clock past each backoff, so that none is waited out."""
-    loop = asyncio.get_running_loop()
-    real, skipped = loop.time, []
-    monkeypatch.setattr(loop, "time", lambda: real() + sum(skipped))
-
-    def listener(event):
-        if event.kind == "retry":
-            loop.call_soon(skipped.append, event.payload["delay"])
-
-    return listener
-
-
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-async def test_reply_is_read_as_its_server_meant_it(case, transport, skip_ahead):
+async def test_reply_is_read_as_its_server_meant_it(case, transport, skip):
+    def skip_backoff(event):
+        if event.kind == "retry":
+            asyncio.get_running_loop().call_soon(skip, event.payload["delay"])
+
     expect, seen = case["expect"], {}
     tools = [get_tide] if "tool_calls" in expect else None
     async with served(*case["replies"], api=case["api"], transport=transport) as (provider, server):
-        options = {"max_tokens": 256, "temperature": 0.7, "tools": tools, "trace": skip_ahead}
+        options = {"max_tokens": 256, "temperature": 0.7, "tools": tools, "trace": skip_backoff}
         try:
             reply = await ask(provider, streamed=case["stream"], retry=NO_WAIT, **options)
         except LLMError as error:

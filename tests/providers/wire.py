@@ -7,7 +7,12 @@ from pathlib import Path
 
 import httpx
 
-from executionkit import CostTracker, checked_complete, checked_stream, user_message
+from executionkit import (
+    CostTracker,
+    checked_complete,
+    checked_stream,
+    user_message,
+)
 from executionkit.backends.anthropic import AnthropicProvider
 from executionkit.backends.openai import Provider
 from tests.loopback import Server, completion
@@ -66,14 +71,16 @@ async def served(*replies, **options):
         yield provider, server
 
 
-def canned(pieces, api="openai", **options):
+def canned(pieces, api="openai", status=200, headers=None, **options):
     """A provider that reads exactly these pieces, with no socket to join or split them."""
 
     async def body():
         for piece in pieces:
             yield piece
 
-    mock = httpx.MockTransport(lambda request: httpx.Response(200, content=body()))
+    mock = httpx.MockTransport(
+        lambda request: httpx.Response(status, headers=headers, content=body())
+    )
     client = httpx.AsyncClient(transport=mock, trust_env=False)
     return provider_at("http://127.0.0.1/v1", api, http_client=client, **options)
 
@@ -89,13 +96,10 @@ async def ask(provider, messages=HI, *, streamed=False, retry=NO_RETRY, tracker=
     return live.response
 
 
-async def answer_to(reply, **options):
+async def answer_to(reply, api="openai", **options):
     """What the engine makes of one reply."""
-    return await ask(
-        canned(pieces_of(reply), options.pop("api", "openai")),
-        streamed="chunks" in reply,
-        **options,
-    )
+    provider = canned(pieces_of(reply), api, reply.get("status", 200), reply.get("headers"))
+    return await ask(provider, streamed="chunks" in reply, **options)
 
 
 def event(data):
