@@ -1,11 +1,17 @@
 """Composable LLM call patterns, with budgets that hold."""
 
+from ._json import extract_json
 from .approval import ApprovalDecision, ApprovalGate, ApprovalRequest
+from .backends.anthropic import AnthropicProvider
 from .backends.fallback import FallbackProvider
+from .backends.local import LocalProvider
 from .backends.mock import MockProvider
+from .backends.openai import Provider
+from .backends.vendors import get_provider
 from .compose import pipe
 from .cost import BudgetLease, BudgetLike, CostTracker, SharedBudget
 from .engine.call import checked_complete
+from .engine.journal.handle import Journal
 from .engine.messages import assistant_message, system_message, tool_message, user_message
 from .engine.retry import DEFAULT_RETRY, RetryConfig
 from .engine.scopes import Scope, scope
@@ -30,20 +36,34 @@ from .errors import (
 )
 from .kit import Kit
 from .observability import TraceCallback, TraceEvent
-from .patterns import complete, consensus, react_loop, refine_loop
+from .patterns.batch import batch, iter_batch
+from .patterns.best_of import best_of
+from .patterns.cascade import cascade
+from .patterns.complete import complete
+from .patterns.consensus import consensus
+from .patterns.map_reduce import map_reduce
+from .patterns.react_loop import react_loop
+from .patterns.refine_loop import refine_loop
+from .patterns.structured import structured
 from .provider import LLMProvider, SharedRateLimit, StreamingProvider, ToolCallingProvider
 from .sync import (
+    batch_sync,
+    best_of_sync,
+    cascade_sync,
     complete_sync,
     consensus_sync,
+    map_reduce_sync,
     pipe_sync,
     react_loop_sync,
     refine_loop_sync,
     run_sync,
+    structured_sync,
 )
 from .tools import tool
 from .types import (
     Budget,
     LLMResponse,
+    Outcome,
     PatternResult,
     Price,
     RateLimit,
@@ -55,6 +75,7 @@ from .types import (
 )
 
 __all__ = [
+    "AnthropicProvider",
     "ApprovalDecision",
     "ApprovalDeniedError",
     "ApprovalGate",
@@ -70,17 +91,21 @@ __all__ = [
     "DEFAULT_RETRY",
     "ExecutionKitError",
     "FallbackProvider",
+    "Journal",
     "JournalError",
     "Kit",
     "LLMError",
     "LLMProvider",
     "LLMResponse",
+    "LocalProvider",
     "MaxIterationsError",
     "MockProvider",
+    "Outcome",
     "PatternError",
     "PatternResult",
     "PermanentError",
     "Price",
+    "Provider",
     "ProviderError",
     "RateLimit",
     "RateLimitError",
@@ -100,13 +125,24 @@ __all__ = [
     "TraceEvent",
     "VotingStrategy",
     "assistant_message",
+    "batch",
+    "batch_sync",
+    "best_of",
+    "best_of_sync",
+    "cascade",
+    "cascade_sync",
     "checked_complete",
     "checked_stream",
     "complete",
     "complete_sync",
     "consensus",
     "consensus_sync",
+    "extract_json",
     "fan_out",
+    "get_provider",
+    "iter_batch",
+    "map_reduce",
+    "map_reduce_sync",
     "pipe",
     "pipe_sync",
     "react_loop",
@@ -116,6 +152,8 @@ __all__ = [
     "run_sync",
     "scope",
     "stream",
+    "structured",
+    "structured_sync",
     "system_message",
     "tool",
     "tool_message",

@@ -23,6 +23,18 @@ def plain(value: Any) -> Any:
     return value
 
 
+def jsonable(value: Any) -> Any:
+    """Any value as JSON data. Models, dataclasses and dates convert; the rest become text."""
+    if isinstance(value, str):
+        return value
+    import pydantic_core
+
+    def other(unknown: object) -> Any:
+        return plain(unknown) if isinstance(unknown, Mapping) else str(unknown)
+
+    return pydantic_core.to_jsonable_python(value, fallback=other, bytes_mode="base64")
+
+
 class _Proxy:
     """Stands in for a `MappingProxyType`, which neither pickles nor copies."""
 

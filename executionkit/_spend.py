@@ -97,6 +97,9 @@ class Charge(NamedTuple):
             unconfirmed = unconfirmed.plus(other.unconfirmed)
         return Charge(self.confirmed.plus(other.confirmed), unconfirmed)
 
+    def minus(self, other: Charge) -> Charge:
+        return Charge(*map(Spend.minus, self, other))
+
     def total(self) -> Spend:
         if self.unconfirmed is ZERO:
             return self.confirmed

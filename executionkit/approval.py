@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ._callbacks import call_off_loop
 from ._checks import check_callable, check_number, check_type
 from ._frozen import Frozen, read_only
+from .engine.journal.actions import once
 from .errors import ApprovalDeniedError, ApprovalTimeoutError, ExecutionKitError
 from .observability import logger
 
@@ -79,21 +80,19 @@ class ApprovalGate:
         self._on_timeout = on_timeout
 
     async def request(self, request: ApprovalRequest) -> ApprovalDecision:
-        """Get the decision.
+        """Get the decision. Under a journal, one that was recorded is replayed.
 
         Raises:
             ApprovalTimeoutError: None came in time, and `on_timeout` is `"raise"`.
         """
-        try:
-            async with asyncio.timeout(self._timeout_seconds):
-                return await self._ask(request)
-        except TimeoutError:
-            if self._on_timeout == "deny":
-                return ApprovalDecision(False, "no decision came in time")
-            raise ApprovalTimeoutError(
-                f"No decision on {request.subject!r} came in {self._timeout_seconds} seconds, so "
-                'it was not run. Raise timeout_seconds, or set on_timeout="deny" to go on.'
-            ) from None
+
+        async def decide() -> tuple[bool, str]:
+            decision = await self._ask_in_time(request)
+            return decision.approved, decision.reason
+
+        details = request.action, request.metadata
+        answer = await once("approval", request.subject, details, decide, repeatable=True)
+        return ApprovalDecision(*answer)
 
     async def require(self, request: ApprovalRequest) -> None:
         """Get approval, for a pattern that cannot go on without it.
@@ -106,6 +105,18 @@ class ApprovalGate:
         if not decision:
             reason = decision.reason or "no reason given"
             raise ApprovalDeniedError(f"{request.subject!r} was not approved: {reason}.")
+
+    async def _ask_in_time(self, request: ApprovalRequest) -> ApprovalDecision:
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                return await self._ask(request)
+        except TimeoutError:
+            if self._on_timeout == "deny":
+                return ApprovalDecision(False, "no decision came in time")
+            raise ApprovalTimeoutError(
+                f"No decision on {request.subject!r} came in {self._timeout_seconds} seconds, so "
+                'it was not run. Raise timeout_seconds, or set on_timeout="deny" to go on.'
+            ) from None
 
     async def _ask(self, request: ApprovalRequest) -> ApprovalDecision:
         try:

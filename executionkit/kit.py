@@ -6,11 +6,18 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from . import compose, patterns
+from .compose import pipe
 from .cost import BudgetLike
+from .engine.journal.handle import Journal
 from .engine.retry import RetryConfig
 from .engine.scopes import Scope
 from .observability import TraceCallback
+from .patterns.complete import complete
+from .patterns.consensus import consensus
+from .patterns.map_reduce import map_reduce
+from .patterns.react_loop import react_loop
+from .patterns.refine_loop import refine_loop
+from .patterns.structured import structured
 from .provider import LLMProvider, check_provider
 from .types import Budget, TokenUsage
 
@@ -42,6 +49,7 @@ class Kit:
         max_cost: The ceiling on everything run through this Kit and its children.
         retry: Used wherever a pattern or call gives none.
         trace: Hears every event.
+        journal: Records and replays every call. Its recorded spend counts against `max_cost`.
         name: Names the budget in errors and events.
     """
 
@@ -52,11 +60,17 @@ class Kit:
         max_cost: BudgetLike | None = None,
         retry: RetryConfig | None = None,
         trace: TraceCallback | None = None,
+        journal: Journal | None = None,
         name: str | None = None,
     ) -> None:
         check_provider(provider)
         self.provider = provider
-        self._scope = Scope(max_cost, name=name, trace=trace, retry=retry)
+        self._scope = Scope(max_cost, name=name, trace=trace, retry=retry, journal=journal)
+
+    @property
+    def scope(self) -> Scope:
+        """For what `run` cannot call, such as `cascade` or `iter_batch`: `with kit.scope: ...`."""
+        return self._scope
 
     @property
     def usage(self) -> TokenUsage:
@@ -90,15 +104,19 @@ class Kit:
         with self._scope:
             return await pattern(self.provider, *args, **kwargs)
 
-    complete = _method(patterns.complete)
+    complete = _method(complete)
     """`complete`, on this Kit."""
-    consensus = _method(patterns.consensus)
+    consensus = _method(consensus)
     """`consensus`, on this Kit."""
-    refine = _method(patterns.refine_loop)
+    refine = _method(refine_loop)
     """`refine_loop`, on this Kit."""
-    react = _method(patterns.react_loop)
+    react = _method(react_loop)
     """`react_loop`, on this Kit."""
-    pipe = _method(compose.pipe)
+    structured = _method(structured)
+    """`structured`, on this Kit."""
+    map_reduce = _method(map_reduce)
+    """`map_reduce`, on this Kit."""
+    pipe = _method(pipe)
     """`pipe`, on this Kit."""
 
     async def __aenter__(self) -> Self:

@@ -9,15 +9,28 @@ from typing import ParamSpec, TypeVar
 
 from .compose import pipe
 from .engine.background import run_in_background as _run_sync
-from .patterns import complete, consensus, react_loop, refine_loop
+from .patterns.batch import batch
+from .patterns.best_of import best_of
+from .patterns.cascade import cascade
+from .patterns.complete import complete
+from .patterns.consensus import consensus
+from .patterns.map_reduce import map_reduce
+from .patterns.react_loop import react_loop
+from .patterns.refine_loop import refine_loop
+from .patterns.structured import structured
 
 __all__ = [
+    "batch_sync",
+    "best_of_sync",
+    "cascade_sync",
     "complete_sync",
     "consensus_sync",
+    "map_reduce_sync",
     "pipe_sync",
     "react_loop_sync",
     "refine_loop_sync",
     "run_sync",
+    "structured_sync",
 ]
 
 P = ParamSpec("P")
@@ -51,13 +64,23 @@ def _twin(pattern: Callable[P, Awaitable[T]]) -> Callable[P, T]:
     return twin
 
 
+batch_sync = _twin(batch)
+"""`batch`, for sync code."""
+best_of_sync = _twin(best_of)
+"""`best_of`, for sync code."""
+cascade_sync = _twin(cascade)
+"""`cascade`, for sync code."""
 complete_sync = _twin(complete)
 """`complete`, for sync code."""
 consensus_sync = _twin(consensus)
 """`consensus`, for sync code."""
+map_reduce_sync = _twin(map_reduce)
+"""`map_reduce`, for sync code."""
 pipe_sync = _twin(pipe)
 """`pipe`, for sync code."""
 react_loop_sync = _twin(react_loop)
 """`react_loop`, for sync code."""
 refine_loop_sync = _twin(refine_loop)
 """`refine_loop`, for sync code."""
+structured_sync = _twin(structured)
+"""`structured`, for sync code."""

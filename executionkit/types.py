@@ -12,12 +12,13 @@ from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from ._checks import check_callable, check_int, check_number, check_type, read_money
-from ._frozen import Frozen, plain, read_only
+from ._frozen import Frozen, jsonable, plain, read_only
 from ._usage import Counts, read_usage
 
 __all__ = [
     "Budget",
     "LLMResponse",
+    "Outcome",
     "PatternResult",
     "Price",
     "Prompt",
@@ -273,6 +274,51 @@ class PatternResult(Frozen, Generic[T_co]):
 
     def __str__(self) -> str:
         return str(self.value)
+
+
+@dataclass(frozen=True)
+class Outcome(Frozen, Generic[T_co]):
+    """How one item of a batch ended.
+
+    Attributes:
+        index: Its position in the input, from 0.
+        prompt: The item.
+        result: What the step returned, or `None` if it failed.
+        error: What the step raised, or `None`.
+        cost: What the item cost, whether or not it failed.
+    """
+
+    index: int
+    prompt: Any
+    result: PatternResult[T_co] | None = None
+    error: Exception | None = None
+    _: KW_ONLY
+    cost: TokenUsage = field(default_factory=TokenUsage)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the step returned a result."""
+        return self.error is None
+
+    def to_record(self) -> dict[str, Any]:
+        """A flat dict of JSON data, for `pandas.DataFrame` or JSON Lines.
+
+        Its keys are `index`, `prompt`, `value`, `score`, `error`, `error_type`, `llm_calls`,
+        `input_tokens`, `output_tokens` and `usd`.
+        """
+        result, error, cost = self.result, self.error, self.cost
+        return {
+            "index": self.index,
+            "prompt": jsonable(self.prompt),
+            "value": jsonable(result.value) if result else None,
+            "score": result.score if result else None,
+            "error": None if error is None else str(error),
+            "error_type": None if error is None else type(error).__name__,
+            "llm_calls": cost.llm_calls,
+            "input_tokens": cost.input_tokens,
+            "output_tokens": cost.output_tokens,
+            "usd": None if cost.usd is None else float(cost.usd),
+        }
 
 
 @dataclass(frozen=True)

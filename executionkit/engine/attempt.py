@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from .._spend import NOTHING, ONE_CALL, Charge, spend_of
-from ..cost import BudgetLease
+from ..cost import BudgetLease, SharedBudget
 from ..errors import (
     BudgetExhaustedError,
     LLMError,
@@ -18,12 +19,13 @@ from ..errors import (
 from ..provider import FLIGHT, LLMProvider
 from ..types import LLMResponse
 from .context import Span
-from .ledger import Claim, Reservation
+from .ledger import Claim, Reservation, blame, title
 from .pacing import Permit
 from .retry import backoff, longest_wait
 from .route import Route
 
 if TYPE_CHECKING:
+    from .journal.calls import CallRecord
     from .request import Request
 
 
@@ -37,7 +39,13 @@ class Attempt:
     """
 
     def __init__(
-        self, request: Request, provider: LLMProvider, route: Route, claim: Claim, number: int
+        self,
+        request: Request,
+        provider: LLMProvider,
+        route: Route,
+        claim: Claim,
+        number: int,
+        record: CallRecord | None,
     ) -> None:
         self.request, self.provider, self.route, self.claim = request, provider, route, claim
         self.number = number
@@ -45,9 +53,12 @@ class Attempt:
         self.charge = NOTHING
         self.provider_failed = False
         self.text_delivered = False
-        self._hold = Reservation(claim, request.accounts, request.caps, request.frame.blocked)
+        frame = request.frame
+        self._hold = Reservation(claim, request.accounts, request.caps, frame.blocked, frame.rank)
+        self._record = record
+        self._stored: Awaitable[None] | None = None
         self._max_tokens = claim.max_tokens
-        self._clamped_by: str | None = None
+        self._clamped_by: tuple[object, str | None] | None = None  # An owner and its name.
         self._worst_tokens = claim.fixed.input + claim.max_tokens
         self._permit: Permit | None = None
         self._leases: list[BudgetLease] = []
@@ -59,6 +70,8 @@ class Attempt:
             await self._trace_start()
         try:
             response = await self._pay_for_reply()
+            if self._stored:
+                await self._stored
         except BaseException as error:
             if self.span:
                 await self._trace_overrun()
@@ -74,12 +87,14 @@ class Attempt:
 
     def refuse_if_clamp_cut(self, response: LLMResponse) -> None:
         if response.was_truncated and self._clamped_by:
-            raise BudgetExhaustedError(
-                f"{self._clamped_by} had room for only {self._max_tokens:,} output tokens, and "
-                "the reply was cut there. It is in .partial. Raise max_cost.",
+            owner, name = self._clamped_by
+            error = BudgetExhaustedError(
+                f"{title(name)} had room for only {self._max_tokens:,} output tokens, and the "
+                "reply was cut there. Raise max_cost.",
                 metadata={"response": response},
                 partial=response,
             )
+            raise blame(error, owner, name)
 
     async def _pay_for_reply(self) -> LLMResponse:
         response = failure = None
@@ -111,19 +126,26 @@ class Attempt:
             await hold.wait()
             self._permit = await gate.enter(self._worst_tokens, urgent=urgent)
         self._max_tokens = hold.max_tokens
-        self._clamped_by = hold.clamped_by and hold.clamped_by.title
+        if hold.clamped_by:
+            self._clamped_by = hold.clamped_by.account, hold.clamped_by.name
         if self.route.shared_limit:
             await self.route.shared_limit.acquire(self._worst_tokens)
         for shared in self.request.shared:
-            lease = await shared.reserve(
-                self.claim.fixed.to_usage(),
-                self.claim.per_token.to_usage(),
-                self._max_tokens,
-                functools.partial(self._trace_wait, shared.name),
-            )
-            self._leases.append(lease)
-            if lease.max_tokens < self._max_tokens:
-                self._max_tokens, self._clamped_by = lease.max_tokens, f'Budget "{shared.name}"'
+            await self._lease(shared)
+        if self._record:
+            await self._record.intend(self.claim.at(self._max_tokens))
+
+    async def _lease(self, shared: SharedBudget) -> None:
+        fixed, per_token = self.claim.fixed.to_usage(), self.claim.per_token.to_usage()
+        on_wait = functools.partial(self._trace_wait, shared.name)
+        try:
+            lease = await shared.reserve(fixed, per_token, self._max_tokens, on_wait)
+        except BudgetExhaustedError as error:
+            blame(error, shared, shared.name)
+            raise
+        self._leases.append(lease)
+        if lease.max_tokens < self._max_tokens:
+            self._max_tokens, self._clamped_by = lease.max_tokens, (shared, shared.name)
 
     async def _send(self) -> LLMResponse:
         request = self.request
@@ -160,6 +182,10 @@ class Attempt:
         self._hold.settle(charge)
         for lease in self._leases:
             lease.settle(charge.to_usage())
+        if self._record:
+            # A reply that the clamp cut is not kept, so that a larger budget asks again.
+            cut = response is not None and response.was_truncated and self._clamped_by
+            self._stored = self._record.settle(charge, None if cut else response, error)
         if self._permit is None:
             return
         gate, shared_limit = self.route.gate, self.route.shared_limit
@@ -201,8 +227,7 @@ class Attempt:
         return error.retry_after if error.retry_after <= longest_wait(retry) else None
 
     def _about(self) -> dict[str, Any]:
-        model = getattr(self.provider, "model", None)
-        return {"model": model, "provider": type(self.provider).__name__, "attempt": self.number}
+        return {**self.request.describe(self.provider), "attempt": self.number, "replayed": False}
 
     def _outcome(self) -> dict[str, Any]:
         now = time.monotonic()
@@ -211,7 +236,6 @@ class Attempt:
             "cost": self.charge.to_usage(),
             "duration": now - self._began,
             "waited": (self._sent_at or now) - self._began,
-            "replayed": False,
         }
 
     async def _trace_start(self) -> None:

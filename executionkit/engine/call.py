@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._spend import LOCK
 from ..cost import BudgetLike, CostTracker
@@ -24,6 +24,9 @@ from .attempt import Attempt
 from .request import Request, check_prices
 from .retry import RetryConfig, backoff, longest_wait
 from .route import route_for
+
+if TYPE_CHECKING:
+    from .journal.calls import CallRecord
 
 # Limits on attempts made outside max_retries, so that no server can keep a call going for ever.
 MAX_RESENDS = 8
@@ -73,9 +76,16 @@ async def make_call(request: Request) -> LLMResponse:
     for channel in request.frame.reading:
         channel.loosen(1)
     try:
+        record = None
+        if request.frame.journal:
+            from .journal import calls
+
+            record = calls.CallRecord(request)
+            if replayed := await record.replay():
+                return replayed
         budgets = [cap.budget for cap in request.caps] + [each.budget for each in request.shared]
         await check_prices(request.provider, budgets)
-        return await _Call(request, loop).run()
+        return await _Call(request, loop).run(record)
     except ExecutionKitError as error:
         if request.tracker is not None:
             error.cost = request.tracker.to_usage()
@@ -98,14 +108,14 @@ class _Call:
         self._faults = self._rate_limits = self._free = self._resends = 0
         self._successes = self._count_successes()
 
-    async def run(self) -> LLMResponse:
+    async def run(self, record: CallRecord | None) -> LLMResponse:
         request, number, last_error = self._request, 0, None
         while True:
             number += 1
             provider = self._next_provider()
             route = route_for(provider)
             claim = await request.claim_on(provider, route)
-            attempt = Attempt(request, provider, route, claim, number)
+            attempt = Attempt(request, provider, route, claim, number, record)
             try:
                 response = await attempt.run()
                 break

@@ -31,15 +31,19 @@ class Channel(Generic[T]):
         self._closed = False
         self._task: asyncio.Task[Ended[Any]] | None = None
 
-    def open(self, produce: Callable[[], Awaitable[object]]) -> None:
+    def open(
+        self, produce: Callable[[], Awaitable[object]], *, holds_reservations: bool = True
+    ) -> None:
+        """Start the producer. Say whether it may wait in `put` with a call in flight."""
         if self._task:
             raise RuntimeError("A stream can be entered only once. Make a new one.")
         self._loop = asyncio.get_running_loop()
         self._task = start(produce, contextvars.copy_context())
         self._task.add_done_callback(lambda _: self._readable.set())
-        frame = FRAME.get()
-        reading = tuple(each for each in frame.reading if not each._closed)
-        FRAME.set(frame._replace(reading=(*reading, self)))
+        if holds_reservations:
+            frame = FRAME.get()
+            reading = tuple(each for each in frame.reading if not each._closed)
+            FRAME.set(frame._replace(reading=(*reading, self)))
 
     async def close(self) -> None:
         """Stop the producer, if it is still running, and wait until it has settled."""

@@ -13,6 +13,7 @@ from .retry import DEFAULT_RETRY, RetryConfig
 
 if TYPE_CHECKING:
     from .channel import Channel
+    from .journal.entries import Attachment
     from .scopes import Scope
 
 
@@ -21,6 +22,10 @@ class Frame(NamedTuple):
     listeners: tuple[TraceCallback, ...] = ()
     retry: RetryConfig = DEFAULT_RETRY
     span_id: str | None = None
+    journal: Attachment | None = None
+    path: str = ""  # This branch's place in the program, which no timing can change.
+    counts: dict[tuple[str, str], int] | None = None  # Requests so far, if not the journal's own.
+    rank: int = 0  # A batch item's ticket, which its calls share in a budget's queue.
     live: bool = False  # Inside `stream`, so replies are streamed.
     reading: tuple[Channel[Any], ...] = ()  # Streams that wait for this code to read on.
     blocked: tuple[asyncio.AbstractEventLoop, ...] = ()  # Loops stopped until this code ends.

@@ -11,7 +11,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._callbacks import wake
@@ -21,6 +21,11 @@ from ..provider import FLIGHT, Flight
 from ..types import Budget
 
 _tickets = itertools.count(1)
+
+
+def next_rank() -> int:
+    """A place in line, for calls that are yet to be made."""
+    return next(_tickets)
 
 
 class Cap(NamedTuple):
@@ -36,9 +41,23 @@ class Cap(NamedTuple):
         limits = enumerate(limits_of(budget))
         return cls(account, budget, name, tuple((i, n) for i, n in limits if n is not None))
 
-    @property
-    def title(self) -> str:
-        return f'Budget "{self.name}"' if self.name else "The budget"
+    def error(self, message: str) -> BudgetExhaustedError:
+        return blame(BudgetExhaustedError(message), self.account, self.name)
+
+
+def title(name: str | None) -> str:
+    return f'Budget "{name}"' if name else "The budget"
+
+
+def blame(error: BudgetExhaustedError, owner: object, name: str | None) -> BudgetExhaustedError:
+    """Mark which account or shared budget ran out, in a way that leaves the error picklable."""
+    error.metadata["budget"] = name
+    vars(error)["_owner"] = id(owner)
+    return error
+
+
+def is_blamed(error: BaseException, owners: Iterable[object]) -> bool:
+    return any(vars(error).get("_owner") == id(owner) for owner in owners)
 
 
 class Claim(NamedTuple):
@@ -68,6 +87,7 @@ class Reservation(Flight):
         accounts: Sequence[Account],
         caps: Sequence[Cap],
         blocked_loops: Sequence[asyncio.AbstractEventLoop],
+        rank: int,
     ) -> None:
         super().__init__()
         self.claim, self.accounts, self.caps = claim, accounts, caps
@@ -86,7 +106,8 @@ class Reservation(Flight):
         if isinstance(caller, Reservation) and caller.held is not ZERO:
             self._stalls += [caller, *caller._stalls]
         # Such an attempt goes ahead of the others, which may be waiting for what it stalls.
-        self._ticket = -next(_tickets) if self._stalls else next(_tickets)
+        number = next(_tickets)
+        self._ticket = -number if self._stalls else ((rank or number) << 64) + number
 
     def take(self) -> bool:
         """Reserve now if that is possible. Raises `BudgetExhaustedError` if it never will be."""
@@ -166,10 +187,9 @@ class Reservation(Flight):
             if ticket < 0 and account in waiter._queues:
                 stalled.update(waiter._stalls)
         if all(holder in stalled or holder._loop in stalled for holder in account.holders):
-            raise BudgetExhaustedError(
-                f"{cap.title} is reserved by calls that cannot end before this one does, so "
-                "this request was not sent. Lower max_tokens or raise max_cost.",
-                metadata={"budget": cap.name},
+            raise cap.error(
+                f"{title(cap.name)} is reserved by calls that cannot end before this one does, so "
+                "this request was not sent. Lower max_tokens or raise max_cost."
             )
 
     def _consider(self) -> list[Account]:
@@ -227,13 +247,10 @@ def _exhausted(cap: Cap, measure: int, limit: int, least: int) -> BudgetExhauste
         return f"${to_usd(amount):f}" if name == "usd" else f"{amount:,}"
 
     unit = {"usd": "", "llm_calls": " calls"}.get(name, " " + name.replace("_", " "))
-    text = f"{cap.title} has used {show(used)} of {show(limit)}{unit}"
+    text = f"{title(cap.name)} has used {show(used)} of {show(limit)}{unit}"
     if unconfirmed:
         text += f" ({show(unconfirmed)} unconfirmed, held for calls whose usage never came)"
     if used < limit:
         text += f", and this request may need {show(least)} before its second output token"
     advice = ", and set a low max_tokens so that a lost reply costs less" if unconfirmed else ""
-    return BudgetExhaustedError(
-        f"{text}, so this request was not sent. Raise {name} in max_cost{advice}.",
-        metadata={"budget": cap.name, "limit": name},
-    )
+    return cap.error(f"{text}, so this request was not sent. Raise {name} in max_cost{advice}.")

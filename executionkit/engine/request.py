@@ -82,6 +82,10 @@ class Request:
         if self.on_text:
             await self.on_text(text)
 
+    @staticmethod
+    def describe(provider: LLMProvider) -> dict[str, Any]:
+        return {"model": getattr(provider, "model", None), "provider": type(provider).__name__}
+
     def max_tokens_for(self, provider: LLMProvider) -> int:
         wanted = self.options["max_tokens"] or getattr(provider, "default_max_tokens", None)
         return wanted or DEFAULT_MAX_TOKENS

@@ -71,6 +71,12 @@ class PatternRun:
         """One call's text, which is refused if it was cut short."""
         return whole_text(await self.reply(provider, messages, **options))
 
+    async def check_prices(self) -> None:
+        """Refuse now a provider that a dollar budget would refuse at its first call."""
+        limits = [each._cap or each._shared for each in self._frame.scopes]
+        for provider in self._providers:
+            await check_prices(provider, [each.budget for each in limits if each])
+
     def result(
         self,
         value: T,
@@ -91,9 +97,7 @@ class PatternRun:
         try:
             if len(self._providers) > 1:
                 # A later provider's missing price must not show only after the first is paid.
-                held = [each._cap or each._shared for each in frame.scopes]
-                for provider in self._providers:
-                    await check_prices(provider, [each.budget for each in held if each])
+                await self.check_prices()
             if self.span:
                 payload = {"pattern": self.name, "budget": remaining_in(frame.scopes)}
                 await self.span.emit("pattern_start", payload)

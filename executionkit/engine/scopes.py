@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from .._checks import check_callable, check_type
 from .._spend import MEASURES, Account
@@ -11,14 +11,16 @@ from ..cost import BudgetLike, SharedBudget, read_budget
 from ..observability import TraceCallback
 from ..types import Budget, TokenUsage
 from .context import FRAME, Frame
+from .journal.handle import Journal
 from .ledger import Cap
 from .retry import RetryConfig
+
+if TYPE_CHECKING:
+    from .journal.entries import Attachment
 
 
 class Scope:
     """The spend of a region of code. Made by `scope`, and entered with `with`."""
-
-    __slots__ = ("_account", "_around", "_cap", "_parents", "_retry", "_shared", "_trace")
 
     def __init__(
         self,
@@ -27,6 +29,7 @@ class Scope:
         name: str | None = None,
         trace: TraceCallback | None = None,
         retry: RetryConfig | None = None,
+        journal: Journal | None = None,
         parent: Scope | None = None,
     ) -> None:
         check_type("name", name, str)
@@ -36,6 +39,13 @@ class Scope:
         self._account = Account()
         self._cap = Cap.of(self._account, budget, name) if isinstance(budget, Budget) else None
         self._shared: SharedBudget | None = None if isinstance(budget, Budget) else budget
+        self._journal: Attachment | None = None
+        if journal is not None:
+            from .journal import entries
+
+            if not isinstance(journal, Journal):
+                raise TypeError(f"journal must be a Journal(path), not {type(journal).__name__}.")
+            self._journal = entries.Attachment(journal, self._account)
         self._trace = trace
         self._retry = retry
         # Entered along with this one, wherever that happens. Outermost first.
@@ -74,6 +84,13 @@ class Scope:
     def _extend(self, frame: Frame, outer: Frame) -> Frame:
         scopes = frame.scopes if self in frame.scopes else (self, *frame.scopes)
         frame = frame._replace(scopes=scopes, retry=self._retry or frame.retry, outer=outer)
+        if self._journal and not frame.journal:
+            frame = frame._replace(journal=self._journal)
+        elif self._journal and frame.journal and frame.journal.store is not self._journal.store:
+            raise ValueError(
+                "A journal is already attached around this scope, and would miss the calls that "
+                "went to another. Use one journal."
+            )
         return frame.heard_by(self._trace)
 
 
@@ -82,6 +99,7 @@ def scope(
     *,
     name: str | None = None,
     trace: TraceCallback | None = None,
+    journal: Journal | None = None,
 ) -> Scope:
     """Count, cap and trace every call made inside a `with` block, in sync or async code.
 
@@ -92,8 +110,10 @@ def scope(
         max_cost: The ceiling on the calls inside.
         name: Names the budget in errors and events.
         trace: Hears every event inside.
+        journal: Records and replays the calls inside. Its recorded spend counts against
+            `max_cost`.
     """
-    made = Scope(max_cost, name=name, trace=trace)
+    made = Scope(max_cost, name=name, trace=trace, journal=journal)
     made._around = FRAME.get().scopes
     return made
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._checks import check_int
 from ..errors import ExecutionKitError
+from .context import FRAME
 
 T = TypeVar("T")
 
@@ -47,6 +48,13 @@ async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
 
 def start(call: Callable[[], Awaitable[T]], context: contextvars.Context) -> asyncio.Task[Ended[T]]:
     return asyncio.get_running_loop().create_task(capture(call), context=context)
+
+
+def branch(**changes: Any) -> contextvars.Context:
+    """A copy of the caller's context, with changes to its frame."""
+    context = contextvars.copy_context()
+    context.run(FRAME.set, FRAME.get()._replace(**changes))
+    return context
 
 
 def ending_of(task: asyncio.Task[Ended[T]]) -> Ended[T]:
@@ -97,7 +105,7 @@ async def run_branches(
                 f"fan_out takes functions, not {type(call).__name__} objects. "
                 "Wrap each call in functools.partial or a lambda."
             )
-    first = len(results)
+    first, path = len(results), FRAME.get().path
     results += [None] * len(branches)
     waiting = enumerate(branches, first)
     running: dict[asyncio.Task[Ended[T | None]], int] = {}
@@ -113,7 +121,7 @@ async def run_branches(
     try:
         while True:
             while not errors and len(running) < max_concurrency and (item := next(waiting, None)):
-                task = start(item[1], contextvars.copy_context())
+                task = start(item[1], branch(path=f"{path}/{item[0]}"))
                 task.add_done_callback(ended.put_nowait)
                 running[task] = item[0]
             if not running:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from .._checks import check_callable
-from .._frozen import plain
+from .._frozen import jsonable
 from ..provider import LLMProvider
 from ..types import PatternResult
 
@@ -59,11 +59,7 @@ def as_text(value: object, *, sort_keys: bool = False) -> str:
     """A value as a model should see it: text as it is, and anything else as JSON."""
     if isinstance(value, PatternResult):
         value = value.value
-    if isinstance(value, str):
-        return value
-    import pydantic_core
-
-    data = pydantic_core.to_jsonable_python(plain(value), fallback=str)
+    data = jsonable(value)
     if isinstance(data, str):
         return data
     return json.dumps(data, ensure_ascii=False, sort_keys=sort_keys)

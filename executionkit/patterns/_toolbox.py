@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from .._callbacks import call_off_loop
 from .._frozen import plain
 from ..approval import ApprovalGate, ApprovalRequest
 from ..engine.context import Span
+from ..engine.journal.actions import once
 from ..engine.run import library_error_in
 from ..errors import ApprovalTimeoutError, BudgetExhaustedError, JournalError, ToolError
 from ..observability import logger
@@ -90,7 +92,11 @@ class Toolbox:
             if not decision:
                 reason = f": {decision.reason}" if decision.reason else "."
                 return Observation(f"Denied: {call.name} was not approved{reason}", "denied")
-        return await self._run(checked.tool, keywords)
+        run = functools.partial(self._run, checked.tool, keywords)
+        repeatable = checked.tool.idempotent
+        return Observation(
+            *await once("tool", call.name, call.arguments, run, repeatable=repeatable)
+        )
 
     async def _run(self, tool: Tool, keywords: dict[str, Any]) -> Observation:
         seconds = tool.timeout if self._timeout is None else self._timeout

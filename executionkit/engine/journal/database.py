@@ -1,0 +1,98 @@
+"""Opening a journal's SQLite file. A file that is refused is left as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from pathlib import Path
+
+from ..._spend import NOTHING, Charge
+from ...errors import JournalError
+from .format import APPLICATION_ID, SCHEMA, VERSION, decode_charge, seal, unseal
+
+FAULTS = (sqlite3.Error, OSError, ValueError)
+
+
+def connect(path: Path, writable: bool) -> tuple[sqlite3.Connection, Charge]:
+    """A checked connection, and the spend that the file holds. A writer holds the file alone."""
+    try:
+        _check_header(path, writable)
+        uri = f"{path.as_uri()}?mode={'rw' if writable else 'ro'}"
+        db = sqlite3.connect(uri, 0.1, isolation_level=None, check_same_thread=False, uri=True)
+        try:
+            return db, _prepare(db, path, writable)
+        except BaseException:
+            db.close()
+            raise
+    except FAULTS as error:
+        raise explain(path, error) from error
+
+
+def disconnect(db: sqlite3.Connection, writable: bool) -> None:
+    if writable:
+        # Fold the log in, to leave one file. If that fails the log stays, and is read next time.
+        with contextlib.suppress(sqlite3.Error):
+            db.execute("PRAGMA journal_mode = DELETE")
+    db.close()
+
+
+def _check_header(path: Path, writable: bool) -> None:
+    """Look before SQLite does: merely opening a stranger's database can change it."""
+    if not writable and not path.exists():
+        raise JournalError(f'There is no journal at {path}. Record one first, with mode="resume".')
+    flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
+    with open(os.open(path, flags | getattr(os, "O_BINARY", 0), 0o600), "rb") as file:
+        header = file.read(100)
+    if writable and not header:
+        path.chmod(0o600)
+    elif header[:16] != b"SQLite format 3\0" or int.from_bytes(header[68:72]) != APPLICATION_ID:
+        raise JournalError(f"{path} is not a journal, and was left as it is. Choose another path.")
+    else:
+        _check_version(path, int.from_bytes(header[60:64]))
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version > VERSION:
+        raise JournalError(
+            f"{path} has the newer format {version}, and this release reads up to {VERSION}. "
+            "Upgrade executionkit."
+        )
+
+
+def _prepare(db: sqlite3.Connection, path: Path, writable: bool) -> Charge:
+    db.execute("PRAGMA trusted_schema = OFF")
+    if writable:
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        db.execute("PRAGMA synchronous = FULL")  # An intent must outlast a power cut.
+    db.execute("BEGIN EXCLUSIVE" if writable else "BEGIN")
+    if not db.execute("PRAGMA application_id").fetchone()[0]:
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {VERSION}")
+        for statement in SCHEMA:
+            db.execute(statement)
+        db.execute("INSERT INTO spend VALUES (?)", [seal(NOTHING)])
+    _check_version(path, db.execute("PRAGMA user_version").fetchone()[0])
+    if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise ValueError(verdict.splitlines()[-1])
+    spent = decode_charge(unseal(db.execute("SELECT max(total) FROM spend").fetchone()[0]))
+    db.execute("COMMIT")
+    if writable:
+        db.execute("PRAGMA journal_mode = WAL")
+    # Numbers equal batch items, on disk so that memory stays constant. It is not stored.
+    db.execute("CREATE TEMP TABLE seen (name TEXT PRIMARY KEY, count INT) WITHOUT ROWID")
+    return spent
+
+
+def explain(path: Path, error: Exception) -> JournalError:
+    code = getattr(error, "sqlite_errorname", "")
+    if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+        cause = "is in use by another process. Wait for it to end, or choose another path."
+    elif code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+        cause = f"cannot be written ({error}); the disk may be full. Free space and run again."
+    elif isinstance(error, OSError) or code.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")):
+        reason = getattr(error, "strerror", None) or error
+        cause = f"cannot be opened ({reason}). Check its folder and its permissions."
+    else:
+        cause = f"is corrupt ({error}). Restore a copy, or start afresh at another path."
+    return JournalError(f"The journal {path} {cause}")

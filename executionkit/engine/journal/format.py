@@ -1,0 +1,76 @@
+"""The journal's file format. Stored data must keep opening: change nothing here without a new
+`VERSION`, a migration, and a fixture that an earlier release wrote.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..._frozen import plain
+from ..._spend import Charge, Spend
+from ...types import LLMResponse, ToolCall
+
+VERSION = 1
+APPLICATION_ID = int.from_bytes(b"EKIT")
+
+SCHEMA = (
+    # One row: all spend, with calls in flight at their worst case. That is their stored intent.
+    "CREATE TABLE spend (total TEXT NOT NULL)",
+    # A call, tool run or approval. A tool that has begun and not ended has no `value` in `body`.
+    "CREATE TABLE entries (key BLOB NOT NULL UNIQUE, path TEXT NOT NULL, body TEXT NOT NULL)",
+)
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=repr)
+_COMPACT = json.JSONEncoder(separators=(",", ":"), default=str)
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(_CANONICAL.encode(plain(value)).encode(), digest_size=16).hexdigest()
+
+
+def entry_key(path: str, identity: str, occurrence: int) -> bytes:
+    return hashlib.blake2b(f"{path} {identity} {occurrence}".encode(), digest_size=16).digest()
+
+
+def outline(
+    model: object, messages: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A request as digests: enough to tell which part differs, and nothing that is private."""
+    parts = {
+        name: value if isinstance(value, int | float) else digest(value)
+        for name, value in settings.items()
+        if value is not None
+    }
+    return {**parts, "model": model, "messages": [digest(each) for each in messages]}
+
+
+def seal(value: object) -> str:
+    """JSON behind a checksum. SQLite does not notice a changed byte inside a value."""
+    text = _COMPACT.encode(value)
+    return f"{zlib.crc32(text.encode()):08x}{text}"
+
+
+def unseal(sealed: object) -> Any:
+    if not isinstance(sealed, str) or sealed[:8] != f"{zlib.crc32(sealed[8:].encode()):08x}":
+        raise ValueError("a record fails its checksum")
+    return json.loads(sealed[8:])
+
+
+def decode_charge(stored: Sequence[Sequence[int]]) -> Charge:
+    """Confirmed, then unconfirmed; each is calls, input, output, cached, 1e-18 $, unpriced."""
+    return Charge(Spend(*stored[0]), Spend(*stored[1]))
+
+
+def encode_response(response: LLMResponse) -> Any:
+    calls = [vars(call) for call in response.tool_calls]
+    names = ("content", "finish_reason", "usage", "reasoning", "echo")
+    return plain({**{name: getattr(response, name) for name in names}, "tool_calls": calls})
+
+
+def decode_response(stored: Mapping[str, Any]) -> LLMResponse:
+    calls = [ToolCall(**call) for call in stored["tool_calls"]]
+    return LLMResponse(**{**stored, "tool_calls": calls})

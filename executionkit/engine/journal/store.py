@@ -1,0 +1,170 @@
+"""One open journal file, and the thread that reads and writes it for every loop.
+
+Whatever is asked for while one transaction is being committed goes into the next, together.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import sqlite3
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..._spend import NOTHING, Charge
+from ...errors import JournalError
+from .database import FAULTS, connect, disconnect, explain
+from .format import seal
+
+Query = Callable[[sqlite3.Connection], Any]
+# It gives a result or a JournalError, and never raises, so it is safe to leave unawaited.
+Promise = asyncio.Future[Any]
+
+_writers: dict[Path, Store] = {}
+_opening = threading.RLock()
+
+
+def open_store(path: Path, writable: bool, user: object) -> Store:
+    """This process's writer for `path` if there is one, since a file has only one."""
+    with _opening:
+        store = _writers.get(path)
+        if store and store.pid != os.getpid():
+            raise _forked(path)
+        if store and not (path.exists() and os.path.samestat(path.stat(), store.stat)):
+            store.close()  # The file was deleted or replaced, to start afresh.
+            store = None
+        store = store or Store(path, writable)
+        store.users.add(user)
+        return store
+
+
+class Store:
+    """`spent` is all recorded spend, committed or about to be. `users` are its open `Journal`s."""
+
+    def __init__(self, path: Path, writable: bool) -> None:
+        self._db, self.spent = connect(path, writable)
+        self.path, self.stat, self.pid = path, path.stat(), os.getpid()
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._writable = writable
+        self._ready = threading.Condition()
+        self._jobs: list[tuple[Promise, Query | None]] = []
+        self._rows: dict[bytes, tuple[str, str] | None] = {}
+        self._saved = self.spent
+        self._closing = False
+        self._unsaved: JournalError | None = None
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+        if writable:
+            _writers[path] = self
+
+    def read(self, query: Query) -> Promise:
+        return self._submit(query, None, None, NOTHING)
+
+    def write(
+        self, key: bytes | None, row: tuple[str, str] | None, change: Charge = NOTHING
+    ) -> Promise:
+        """Store a path and a body under `key`, or delete it, and add `change` to the spend."""
+        return self._submit(None, key, row, change)
+
+    def release(self, user: object) -> None:
+        with _opening:
+            self.users.discard(user)
+            if not self.users:
+                self.close()
+
+    def close(self) -> None:
+        if self.pid != os.getpid() or self._closing:
+            return
+        with self._ready:
+            self._closing = True
+            self._ready.notify()
+        self._thread.join()
+        atexit.unregister(self.close)
+        if self._writable:
+            del _writers[self.path]
+        if self._unsaved:
+            raise self._unsaved
+
+    def _submit(
+        self, query: Query | None, key: bytes | None, row: tuple[str, str] | None, change: Charge
+    ) -> Promise:
+        promise: Promise = asyncio.get_running_loop().create_future()
+        if self.pid != os.getpid():
+            promise.set_result(_forked(self.path))
+            return promise
+        with self._ready:
+            if self._closing:
+                promise.set_result(closed(self.path))
+                return promise
+            if key:
+                self._rows[key] = row
+            if change is not NOTHING:
+                self.spent = self.spent.plus(change)
+            self._jobs.append((promise, query))
+            self._ready.notify()
+        return promise
+
+    def _serve(self) -> None:
+        closing = False
+        while not closing:
+            with self._ready:
+                self._ready.wait_for(lambda: self._jobs or self._closing)
+                jobs, rows, spent, closing = self._jobs, self._rows, self.spent, self._closing
+                self._jobs, self._rows = [], {}
+            self._commit(rows, spent)
+            answers = defaultdict(list)
+            for promise, query in jobs:
+                answer = self._ask(query) if query else self._unsaved
+                answers[promise.get_loop()].append((promise, answer))
+            for loop, group in answers.items():
+                with contextlib.suppress(RuntimeError):  # That loop has closed.
+                    loop.call_soon_threadsafe(_fulfil, group)
+        disconnect(self._db, self._writable)
+
+    def _commit(self, rows: dict[bytes, tuple[str, str] | None], spent: Charge) -> None:
+        self._unsaved = None
+        if not rows and spent == self._saved:
+            return
+        try:
+            with self._db as db:
+                db.execute("BEGIN")
+                kept = [(key, *row) for key, row in rows.items() if row]
+                db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", kept)
+                gone = [(key,) for key, row in rows.items() if not row]
+                db.executemany("DELETE FROM entries WHERE key = ?", gone)
+                db.execute("UPDATE spend SET total = ?", [seal(spent)])
+            self._saved = spent
+        except FAULTS as error:
+            self._unsaved = explain(self.path, error)
+            with self._ready:
+                self._rows = rows | self._rows  # They are paid for, so try them again next time.
+
+    def _ask(self, query: Query) -> Any:
+        try:
+            return query(self._db)
+        except Exception as error:
+            return explain(self.path, error)
+
+
+def _fulfil(group: list[tuple[Promise, Any]]) -> None:
+    for promise, answer in group:
+        if not promise.done():
+            promise.set_result(answer)
+
+
+def closed(path: Path) -> JournalError:
+    return JournalError(f"The journal {path} is closed. Keep it open until the run has ended.")
+
+
+def _forked(path: Path) -> JournalError:
+    return JournalError(
+        f"The journal {path} is in use by the process that this one was forked from. "
+        "Give each process a journal of its own."
+    )

@@ -1,0 +1,155 @@
+"""The loop under `batch` and `iter_batch`: read an item, wait for room, start it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sized
+from typing import Any, TypeAlias
+
+from ..engine.items import Items
+from ..engine.run import PatternRun, library_error_in
+from ..engine.scopes import Scope
+from ..engine.tasks import Ended, cancel_all, ending_of
+from ..types import Outcome, PatternResult
+from ._steps import as_text
+from ._triage import Triage
+
+Prompts: TypeAlias = Iterable[Any] | AsyncIterable[Any]
+Deliver: TypeAlias = Callable[[Outcome[Any]], Awaitable[None]]
+
+
+class Bulk:
+    def __init__(
+        self,
+        run: PatternRun,
+        call: Callable[[Any], Awaitable[PatternResult[Any]]],
+        prompts: Prompts,
+        max_concurrency: int,
+        raise_any: bool,
+        progress: bool,
+    ) -> None:
+        self.run = run
+        self.counts = {"succeeded": 0, "failed": 0}
+        self._call, self._prompts, self._max_concurrency = call, prompts, max_concurrency
+        self._raise_any, self._show_progress = raise_any, progress
+        self._running: set[asyncio.Task[Ended[None]]] = set()
+        self._changed = asyncio.Event()
+        self._progress: _Progress | None = None
+
+    async def work(self, deliver: Deliver) -> None:
+        """Give each finished outcome to `deliver`. Call it inside `run`."""
+        await self.run.check_prices()
+        self._items, self._deliver = Items(), deliver
+        self._triage = triage = Triage(self._raise_any, self._items.shares_budget)
+        if self._show_progress:
+            total = len(self._prompts) if isinstance(self._prompts, Sized) else None
+            self._progress = _Progress(total, self._items.describe_spend)
+        try:
+            try:
+                await self._feed()
+            except Exception as error:  # The input failed. What is running is still paid for.
+                triage.doom = triage.doom or error
+            while self._running:
+                await self._wait(None)
+            await self._finish(triage.at_end())
+        finally:
+            await cancel_all(list(self._running))
+            if self._progress:
+                self._progress.close(self.counts["failed"])
+        if triage.doom:
+            if error_of_ours := library_error_in(triage.doom):
+                error_of_ours.metadata["interrupted"] = tuple(map(_without_error, triage.held))
+            raise triage.doom
+
+    async def _feed(self) -> None:
+        index = 0
+        async with contextlib.aclosing(_read(self._prompts)) as prompts:  # type: ignore[type-var]
+            async for prompt in prompts:
+                await self._wait_for_room()
+                self._triage.before(index, prompt)
+                if self._triage.doom:
+                    return
+                work = functools.partial(self._item, index, prompt)
+                task = self._items.start(as_text(prompt, sort_keys=True), work)
+                task.add_done_callback(self._ended)
+                self._running.add(task)
+                index += 1
+
+    async def _wait_for_room(self) -> None:
+        if self._items.is_guessing and self._running:
+            await self._wait(0.001)  # Let the first item show what a call may cost.
+        while self._running and not self._triage.doom:
+            running = len(self._running)
+            free = running < self._max_concurrency and not self._triage.held
+            if free and self._items.has_room(running):
+                return
+            await self._wait(None)
+
+    async def _wait(self, seconds: float | None) -> None:
+        self._changed.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+    def _ended(self, task: asyncio.Task[Ended[None]]) -> None:
+        self._running.discard(task)
+        self._triage.doom = self._triage.doom or ending_of(task).error
+        self._changed.set()
+
+    async def _item(self, index: int, prompt: Any, inside: Scope) -> None:
+        result = error = None
+        try:
+            result = await self._call(prompt)
+        except Exception as failure:
+            error = library_error_in(failure) or failure
+        self._items.note_cost(inside)
+        outcome = Outcome(index, prompt, result, error, cost=inside.usage)
+        await self._finish(self._triage.after(outcome))
+
+    async def _finish(self, outcomes: list[Outcome[Any]]) -> None:
+        for outcome in outcomes:
+            self.counts["succeeded" if outcome.ok else "failed"] += 1
+            if self._progress:
+                self._progress.advance(self.counts["failed"])
+            await self._deliver(outcome)
+
+
+def _without_error(outcome: Outcome[Any]) -> tuple[int, object]:
+    """An unfinished item's index, and its work so far."""
+    return outcome.index, getattr(outcome.error, "partial", None)
+
+
+async def _read(prompts: Prompts) -> AsyncIterator[Any]:
+    if isinstance(prompts, AsyncIterable):
+        async for prompt in prompts:
+            yield prompt
+    else:
+        for prompt in prompts:
+            yield prompt
+
+
+class _Progress:
+    """A bar on standard error, or a widget in a notebook."""
+
+    def __init__(self, total: int | None, describe_spend: Callable[[], str]) -> None:
+        from tqdm.auto import tqdm
+
+        self._bar = tqdm(total=total, unit="item", dynamic_ncols=True)
+        self._describe_spend = describe_spend
+        self._described = 0.0
+
+    def advance(self, failed: int) -> None:
+        if time.monotonic() - self._described > 0.1:
+            self._describe(failed)
+        self._bar.update()
+
+    def close(self, failed: int) -> None:
+        self._describe(failed)
+        self._bar.close()
+
+    def _describe(self, failed: int) -> None:
+        self._described = time.monotonic()
+        self._bar.set_postfix_str(f"{failed:,} failed, {self._describe_spend()}", refresh=False)
