@@ -7,8 +7,6 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from ._checks import check_type
-
 MAX_CHARS = 10_000_000
 MAX_DEPTH = 200
 MAX_VALUES = 10_000
@@ -78,7 +76,8 @@ def extract_json(text: str) -> Any:
         ValueError: The text has no value, is cut short, offers different values, or is past
             a limit.
     """
-    check_type("text", text, str, optional=False)
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}.")
     if len(text) > MAX_CHARS:
         raise ValueError(f"The text has {len(text):,} characters. The limit is {MAX_CHARS:,}.")
     text = without_thinking(text.removeprefix("\ufeff")).strip()

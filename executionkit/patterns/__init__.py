@@ -1,9 +1,21 @@
 """The patterns: one algorithm a module, with no retry or accounting code."""
 
+from .best_of import best_of
+from .cascade import cascade
 from .complete import complete
 from .consensus import consensus
+from .map_reduce import map_reduce
 from .react_loop import react_loop
 from .refine_loop import refine_loop
 from .structured import structured
 
-__all__ = ["complete", "consensus", "react_loop", "refine_loop", "structured"]
+__all__ = [
+    "best_of",
+    "cascade",
+    "complete",
+    "consensus",
+    "map_reduce",
+    "react_loop",
+    "refine_loop",
+    "structured",
+]

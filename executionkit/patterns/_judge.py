@@ -8,11 +8,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._callbacks import call_inline
+from .._json import without_thinking
 from ..engine.messages import assistant_message, system_message, text_of, user_message
 from ..engine.run import PatternRun
 from ..errors import PatternError
 from ..provider import LLMProvider
 from ._score import read_score
+from ._steps import as_text
 
 Evaluator: TypeAlias = Callable[[Any, LLMProvider], Awaitable[float | tuple[float, str]]]
 """`async (text, provider)`, giving a score from 0 to 1 or a `(score, feedback)` pair."""
@@ -26,7 +28,7 @@ Reply in exactly this form:
 Feedback: <what would most improve the draft>
 Score: <a whole number from 0 to 10>"""
 _ASK_AGAIN = "I could not read one score in that. Reply only: Score: <a whole number from 0 to 10>"
-_SCORE_LINE = re.compile(r"^\W*score\W*\d.{0,12}$", re.IGNORECASE | re.MULTILINE)
+_SCORE_LINE = re.compile(r"^[ *#]*+score[ *:]*+[\d./ *]++$", re.IGNORECASE | re.MULTILINE)
 
 
 async def score_draft(
@@ -37,9 +39,9 @@ async def score_draft(
     evaluator: Evaluator | None,
     max_chars: int = MAX_EVAL_CHARS,
 ) -> tuple[float, str]:
-    """A score from 0 to 1, and feedback. Without an evaluator, `draft` must be text."""
+    """A score from 0 to 1, and feedback. The default judge sees a typed draft as JSON."""
     if evaluator is None:
-        return await _ask_judge(run, provider, task, draft, max_chars)
+        return await _ask_judge(run, provider, task, as_text(draft), max_chars)
     verdict = await call_inline(evaluator, draft, provider)
     pair = isinstance(verdict, tuple | list) and len(verdict) == 2
     score, feedback = verdict if pair else (verdict, "")
@@ -68,11 +70,10 @@ async def _ask_judge(
     for _ in range(2):
         reply = await run.reply(provider, messages, temperature=0.0)
         replies.append(reply.content)
-        # A cut reply may have lost the 0 of a 10. A line in the form asked for outranks prose.
-        asked_form = "\n".join(_SCORE_LINE.findall(reply.content.rpartition("</think>")[2]))
-        score = None if reply.was_truncated else read_score(asked_form or reply.content)
+        # A cut reply may have lost the 0 of a 10.
+        score = None if reply.was_truncated else read_score(without_thinking(reply.content))
         if score is not None:
-            feedback = _SCORE_LINE.sub("", "\n".join(replies)).strip()
+            feedback = _SCORE_LINE.sub("", "\n".join(map(without_thinking, replies))).strip()
             return score, feedback.removeprefix("Feedback:").strip()
         messages += [assistant_message(reply.content or "(nothing)"), user_message(_ASK_AGAIN)]
     raise PatternError(

@@ -4,49 +4,77 @@ from __future__ import annotations
 
 import re
 
-_NUMBER = r"(?<![\w.,])-?\d{1,6}(?:[.,]\d{1,6})?(?![.,]?\d)"
-_MARKUP = re.compile(r"[*_`#\"']")
+_MARKUP = re.compile(r"[*`#\"\u201c\u201d]|\[\[|\]\]|(?<!\w)['_]+|['_]++(?!\w)")
+_RANGE = r"([01])(?: \([a-z ]{1,20}\))? ?(?:-|\u2013|to|and) ?(\d{1,3})\b(?: \([a-z ]{1,20}\))?"
+# Each holds the top of a scale in its last group.
 _SCALE = re.compile(
-    rf"(?:(?:scale|range)\s(?:of\s|from\s)?|from\s|between\s|\()({_NUMBER})\s?"
-    rf"(?:-|\u2013|to|and)\s?(\d{{1,6}})(?!\d)\)?|\b([01])\s?(?:-|\u2013|to)\s?(10|100)\b(?:\sscale)?"
+    rf"(?:on an? )?(?:scale:? (?:of |from )?{_RANGE}|\b{_RANGE} scale|\b(\d{{1,3}})-point scale)"
+    rf"|(?:(?<=score )|(?<=rating ))(?:\((?:{_RANGE}|out of (\d{{1,3}}))\)|out of (\d{{1,3}}))"
+    r"|\b(?:from|between) [01] (?:to|and) (10|100)\b"
 )
-_VALUE = rf"({_NUMBER})(?:\s?(?:/|out\sof)\s?(\d{{1,6}}(?:\.0)?)|\s?(%))?"
-# A value that is hedged, or runs on into a range, such as "7 or 8".
-_HEDGE = re.compile(r"\s?(?:-|\u2013|to\s|or\s)\s?\d")
-_LABELLED = re.compile(rf"\b(?:score|rating|grade)\s{{0,3}}[:=]\s{{0,3}}{_VALUE}")
-_STATED = re.compile(
-    r"\b(?:(?:score|rating|grade)\s(?:is\s|of\s|would\sbe\s)?"
-    r"|(?:give|rate|score|award)s?\s(?:it|this|(?:the|this)\s\w+)\s)"
-    rf"(?:an?\s)?(?:solid\s)?{_VALUE}"
+_NUMBER = r"(?<![\w.,/])(?P<number>-?\d{1,6}(?:[.,]\d{1,6})?|\.\d{1,6})(?![.,]?\d)"
+_OUT_OF = r" ?\(?(?:/|(?:points |stars )?out of(?: a possible)?|of) ?(?P<top>\d{1,6}(?:\.0)?)\)?"
+_VALUE = rf"{_NUMBER}(?:{_OUT_OF}|(?P<percent> ?%| percent))?"
+_LABEL = r"(?:(?:final|overall|total|my) ){0,2}(?:score|rating|grade)"
+
+_LINE = re.compile(rf"^[- ]*+(?:{_LABEL}|overall) ?[:=]?\s{{0,3}}{_VALUE}", re.MULTILINE)
+_GIVEN = re.compile(
+    r"\b(?:give|rate|score|award) (?:it|this|(?:the|this) \w+) "
+    rf"(?:an? )?(?:solid )?(?:(?:score|rating) of )?{_VALUE}"
 )
-_FRACTION = re.compile(rf"({_NUMBER})\s?(?:/|out\sof)\s?(10|100)(?![\d/])()")
-_ALONE = re.compile(rf"\A\W*?{_VALUE}[\s.!]*(?:\n|\Z)")
+_IN_PROSE = [
+    re.compile(rf"(?:[.,;!{{(] ?|\n ?|\b(?:the|a) |\A){_LABEL} ?(?:[:=]|is|of) ?(?:an? )?{_VALUE}"),
+    re.compile(rf"<(?:score|rating)>\s{{0,3}}{_VALUE}"),
+    re.compile(rf"\A{_VALUE}(?=[ .!]*+(?:\n|\Z))"),
+    re.compile(rf"(?=[\d.,]{{1,13}} ?(?:/|out of) ?100?\b){_VALUE}"),
+]
+
+# A score ends its clause. "7 or 8", "4 stars" and "3/10 of the claims" do not.
+_ENDS = re.compile(
+    r" ?(?:\Z|\n|[.,;!)}<](?! ?(?:\d|or\b|maybe|perhaps))|[-\u2013\u2014(:] ?(?!or |max|out )[a-z])"
+    r"| (?:because|since|overall)\b"
+)
+# Nor is it denied, imagined, quoted, the end of a range, or for one aspect.
+_UNSURE = re.compile(
+    r"(?:\b(?:not|never|cannot|if|unless|could|once|claims?|says|asks?|demands|reach|earn|get|"
+    r"needs?|to give|previous)\b|n['\u2019]t\b|>)[^.!\n]*\Z|\d ?(?:-|\u2013|to|or|and) ?\Z"
+    r"|\b(?!overall|verdict|score|rating)[a-z]+(?: score| rating)?: ?\Z"
+)
+_CONDITION = re.compile(r"[^.!\n]{0,20}\b(?:if|unless|once)\b")
 
 
 def read_score(reply: str) -> float | None:
     """The score, from 0 to 1, or `None` if the reply has none or could mean several.
 
-    The judge was asked for 0 to 10, and is taken at that unless it names another scale.
+    The judge was asked for 0 to 10, and is taken at that unless it names another scale. A line
+    in the form asked for outranks the numbers in its prose.
     """
-    text = re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", reply.rpartition("</think>")[2].lower()))
-    tops = {float(m[2] or m[4]) for m in _SCALE.finditer(text) if (m[1] or m[3]) in ("0", "1")}
-    text = _SCALE.sub(lambda m: "" if (m[1] or m[3]) in ("0", "1") else m[0], text).strip()
-    for pattern in (_LABELLED, _STATED, _ALONE, _FRACTION):
-        found = {_value(match, tops) for match in pattern.finditer(text)}
-        if found:
-            return found.pop() if len(found) == 1 else None
-    return None
+    text = re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", reply.lower()))
+    tops = {float(scale[scale.lastindex or 0]) for scale in _SCALE.finditer(text)}
+    text = re.sub(" +", " ", _SCALE.sub("", text)).strip()
+    given = [_value(match, tops) for match in _GIVEN.finditer(text) if _is_meant(match)]
+    found = [_value(match, tops) for match in _LINE.finditer(text)] or [
+        _value(match, tops) if _is_meant(match) else None
+        for pattern in (_GIVEN, *_IN_PROSE)
+        for match in pattern.finditer(text)
+    ]
+    scores = {*found, *given}
+    return scores.pop() if len(scores) == 1 else None
+
+
+def _is_meant(match: re.Match[str]) -> bool:
+    text, start = match.string, match.start("number")
+    before = text[max(start - 80, 0) : start].replace("<score>", "").replace("<rating>", "")
+    return not (_UNSURE.search(before) or _CONDITION.match(text, match.end()))
 
 
 def _value(match: re.Match[str], tops: set[float]) -> float | None:
-    if _HEDGE.match(match.string, match.end()):
+    if not _ENDS.match(match.string, match.end()):
         return None
-    if re.search(r"\d\s?(?:-|\u2013|to|or)\s?\Z", match.string[: match.start()][-8:]):
-        return None
-    number = float(match[1].replace(",", "."))
-    if match[2] or match[3]:
-        top = float(match[2] or 100)
-    elif len(tops) > 1 or (not tops and 0 < number < 1):
+    number = float(match["number"].replace(",", "."))
+    if match["top"] or match["percent"]:
+        top = float(match["top"] or 100)
+    elif len(tops) > 1 or (not tops and 0 < number <= 1 and match["number"] != "1"):
         return None  # A bare 0.9 may be nine tenths, or less than one point in ten.
     else:
         top = next(iter(tops), 10)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
-from .._checks import check_callable, check_int
+from .._checks import check_callable, check_int, check_number
 from ..cost import BudgetLike
-from ..engine.messages import to_messages
 from ..engine.retry import RetryConfig
 from ..engine.run import PatternRun
-from ..engine.tasks import run_branches
-from ..errors import BudgetExhaustedError, ConsensusFailedError, LLMError, PatternError
 from ..observability import TraceCallback
 from ..provider import LLMProvider
 from ..types import PatternResult, Prompt, TerminationReason, VotingStrategy
-from ._steps import Step, bind_step
-from ._vote import Ballot, default_key, hashable, tally
+from ._poll import Draw, Poll, check_num_samples, drawing
+from ._steps import Step
+from ._stopping import Race
+from ._vote import tally
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     T = typing_extensions.TypeVar("T", default=str)
 else:
     T = TypeVar("T")
-
-MAX_SAMPLES = 100_000
 
 
 async def consensus(
@@ -35,6 +32,7 @@ async def consensus(
     num_samples: int = 5,
     strategy: VotingStrategy | str = "majority",
     key: Callable[[T], object] | None = None,
+    confidence: float | None = None,
     sampler: Step[T] | None = None,
     temperature: float | None = 0.9,
     max_concurrency: int = 5,
@@ -53,10 +51,13 @@ async def consensus(
     Args:
         provider: Takes the calls.
         prompt: Text, or a list of messages.
-        num_samples: How many samples to draw, up to 100,000.
+        num_samples: How many samples to draw, up to 100,000. With `confidence`, the most.
         strategy: `"majority"`, or `"unanimous"`, for which every sample must vote alike.
         key: Gives what a sample is voted on, or `None` to abstain. The default ignores case,
             spacing, surrounding markup and a final full stop.
+        confidence: Stop early, once the Beta rule is this sure that the leading answer is
+            likelier than the second, or its lead exceeds the samples left. 1.0 stops only on
+            the latter. Each wave is the fewest samples that could end the vote.
         sampler: A step that draws each sample. One that raises `PatternError` abstains.
         temperature: For each sample.
         max_concurrency: The most samples drawn at once.
@@ -77,14 +78,15 @@ async def consensus(
         ConsensusFailedError: No sample voted, too many failed, or it was not unanimous.
         LLMError: The provider failed on every sample.
     """
-    check_int("num_samples", num_samples)
-    if num_samples > MAX_SAMPLES:
-        raise ValueError(f"num_samples must be at most {MAX_SAMPLES:,}, not {num_samples:,}.")
+    check_num_samples(num_samples)
+    check_number("confidence", confidence, 0, 1, optional=True, exclusive=True)
     check_int("max_concurrency", max_concurrency)
     check_callable("key", key)
     if strategy not in tuple(VotingStrategy):
         raise ValueError(f'strategy must be "majority" or "unanimous", not {strategy!r}.')
-    messages = to_messages(prompt, system)
+    unanimous = strategy == VotingStrategy.UNANIMOUS
+    if unanimous and confidence is not None:
+        raise ValueError("A unanimous vote needs every sample. Drop confidence, or the strategy.")
     run = PatternRun(
         "consensus",
         provider,
@@ -95,85 +97,29 @@ async def consensus(
         retry=retry,
         trace=trace,
     )
-    step = sampler and bind_step("sampler", sampler, run.step_options)
-
-    async def draw() -> Any:
-        return (await step(provider, prompt)).value if step else await run.text(provider, messages)
-
-    poll = _Poll(run, key or default_key, num_samples, strategy == VotingStrategy.UNANIMOUS)
+    draw = drawing(run, provider, prompt, system, sampler)
+    poll = Poll(run, key, num_samples, unanimous=unanimous)
     async with run:
         run.partial = lambda: poll.result(TerminationReason.INTERRUPTED)
-        await poll.sample(draw, num_samples, max_concurrency)
+        if confidence is None:
+            await poll.sample([draw] * num_samples, max_concurrency)
+            reason = TerminationReason.NATURAL
+        else:
+            reason = await _sample_in_waves(poll, draw, confidence, max_concurrency)
         poll.check()
-        return poll.result(TerminationReason.NATURAL)
+        return poll.result(reason)
 
 
-class _Poll:
-    """The samples of one vote, by number: a ballot, the provider's error, or `None` as yet."""
-
-    def __init__(
-        self, run: PatternRun, key: Callable[[Any], object], most: int, unanimous: bool
-    ) -> None:
-        self._run, self._key, self._unanimous = run, key, unanimous
-        self._fatal_failures = 1 if unanimous else (most + 1) // 2
-        self._failures = 0
-        self._samples: list[Ballot | LLMError | None] = []
-
-    @property
-    def ballots(self) -> list[Ballot]:
-        return [each for each in self._samples if isinstance(each, Ballot)]
-
-    async def sample(
-        self, draw: Callable[[], Awaitable[Any]], count: int, max_concurrency: int
-    ) -> None:
-        await run_branches([lambda: self._cast(draw)] * count, max_concurrency, self._samples)
-
-    async def _cast(self, draw: Callable[[], Awaitable[Any]]) -> Ballot | LLMError | None:
-        if self._failures >= self._fatal_failures:
-            return None  # The vote is already lost, so more samples would be wasted.
-        try:
-            value = await draw()
-        except BudgetExhaustedError:
-            raise
-        except PatternError as error:
-            return Ballot(error.partial, None)
-        except LLMError as error:
-            self._failures += 1
-            return error
-        empty = isinstance(value, str) and not value.strip()
-        return Ballot(value, None if empty else hashable(self._key(value)))
-
-    def check(self) -> None:
-        """Raise unless the vote stands."""
-        errors = [each for each in self._samples if isinstance(each, LLMError)]
-        ballots = self.ballots
-        count = tally(ballots)
-        if not ballots:
-            raise errors[0]
-        if errors and (self._unanimous or len(errors) >= min(len(ballots), self._fatal_failures)):
-            raise ConsensusFailedError(
-                f"The provider failed on {len(errors)} of {len(errors) + len(ballots)} samples, "
-                f"too many for the vote to stand. The first failure: {errors[0]}"
-            ) from errors[0]
-        if count.winner is None:
-            raise ConsensusFailedError(
-                f"All {len(ballots)} samples abstained: they were empty, cut at max_tokens, or "
-                "had no key. Raise max_tokens, or ask for the form that key reads."
-            )
-        if self._unanimous and count.share < 1:
-            raise ConsensusFailedError(
-                f"Only {count.votes[count.winner.key]} of {len(ballots)} samples agreed. "
-                'Use strategy="majority" to accept that.'
-            )
-
-    def result(self, reason: TerminationReason) -> PatternResult[Any]:
-        ballots = self.ballots
-        count = tally(ballots)
-        return self._run.result(
-            count.winner.value if count.winner else None,
-            count.share,
-            reason,
-            **count.metadata(),
-            samples=tuple(ballot.value for ballot in ballots),
-            failed_samples=self._failures,
-        )
+async def _sample_in_waves(
+    poll: Poll, draw: Draw, confidence: float, max_concurrency: int
+) -> TerminationReason:
+    while True:
+        ballots = poll.ballots
+        first, second, *_ = (*sorted(tally(ballots).votes.values(), reverse=True), 0, 0)
+        race = Race(first, second, len(ballots), poll.failures, poll.left)
+        if reason := race.verdict(confidence):
+            return reason
+        # A provider that failed on the whole first wave is down, and is not asked again.
+        if not race.left or (race.failed and not ballots):
+            return TerminationReason.NATURAL
+        await poll.sample([draw] * race.next_wave(confidence), max_concurrency)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._callbacks import call_inline
 from .._checks import check_callable, check_int
@@ -24,12 +24,20 @@ if TYPE_CHECKING:
     T = typing_extensions.TypeVar("T", default=Any)
 else:
     T, TypeForm = TypeVar("T"), type
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Union(Protocol[T_co]):
+    """`A | B`. Beside other choices, mypy reads that as a value and would infer `A` alone."""
+
+    @property
+    def __args__(self) -> tuple[T_co, ...]: ...
 
 
 async def structured(
     provider: LLMProvider,
     prompt: Prompt,
-    schema: TypeForm[T] | Mapping[str, Any] | None = None,
+    schema: TypeForm[T] | _Union[T] | Mapping[str, Any] | None = None,
     *,
     validator: Callable[[T], object] | None = None,
     max_retries: int = 3,
@@ -133,7 +141,9 @@ async def _check(
             f"validator returned {verdict!r:.80}. It must accept with None or True, "
             "or reject with False or a message."
         )
-    return value, None if verdict in (None, True, "") else verdict or rejected
+    if isinstance(verdict, str):
+        return value, verdict or None
+    return value, rejected if verdict is False else None
 
 
 def _repair(problem: str) -> dict[str, Any]:

@@ -1,0 +1,172 @@
+"""Ask about each input, then combine the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from .._checks import check_int, check_type
+from ..cost import BudgetLike
+from ..engine.messages import to_messages
+from ..engine.retry import RetryConfig
+from ..engine.run import PatternRun
+from ..engine.tasks import run_branches
+from ..errors import ContextLengthError, ExecutionKitError, PatternError
+from ..observability import TraceCallback
+from ..provider import LLMProvider
+from ..types import PatternResult
+from ._steps import as_text
+
+MAX_INPUTS = 1_000_000
+_SEPARATOR = "\n\n---\n\n"
+
+
+async def map_reduce(
+    provider: LLMProvider,
+    inputs: Iterable[object],
+    *,
+    map_prompt_template: str,
+    reduce_prompt_template: str,
+    max_concurrency: int = 10,
+    temperature: float | None = 0.3,
+    max_reduce_chars: int = 100_000,
+    system: str | None = None,
+    max_tokens: int | None = None,
+    max_cost: BudgetLike | None = None,
+    retry: RetryConfig | None = None,
+    trace: TraceCallback | None = None,
+) -> PatternResult[str]:
+    """Run one prompt on each input, and another on all their outputs, in input order.
+
+    Makes one call an input, and one to reduce. Outputs too long for one call are reduced in a
+    tree: in groups of neighbours, whose results are reduced in turn.
+
+    Args:
+        provider: Takes the calls.
+        inputs: Up to 1,000,000 items. One that is not text is sent as JSON.
+        map_prompt_template: Holds `{item}`. Any other brace is plain text.
+        reduce_prompt_template: Holds `{mapped_outputs}`, where the outputs go, with a `---`
+            line between them. In a tree it is also given its own results.
+        max_concurrency: The most calls at once.
+        temperature: For each call.
+        max_reduce_chars: The most text to reduce in one call, though a call always takes two
+            outputs. A group that the vendor still finds too long is halved.
+        system: A system message to put first.
+        max_tokens: The output limit of each call. `None` is the provider's default.
+        max_cost: A ceiling on everything spent inside.
+        retry: `None` means the enclosing Kit's, else `DEFAULT_RETRY`.
+        trace: Hears every event inside.
+
+    Returns:
+        The reduced text. Its metadata holds `map_count`, `reduce_calls`, `total_calls` (those
+            two together), `mapped` and `termination_reason`.
+
+    Raises:
+        BudgetExhaustedError: The budget ran out. As with the other errors, `partial` holds the
+            mapped outputs, with `None` for each input that has none, and `metadata["reduced"]`
+            the finished reductions.
+        LLMError: The provider failed.
+        PatternError: A reply was cut at `max_tokens`, or there was no text to reduce.
+    """
+    _check_template("map_prompt_template", map_prompt_template, "{item}")
+    _check_template("reduce_prompt_template", reduce_prompt_template, "{mapped_outputs}")
+    check_int("max_concurrency", max_concurrency)
+    check_int("max_reduce_chars", max_reduce_chars)
+    items = _read_inputs(inputs, map_prompt_template)
+    run = PatternRun(
+        "map_reduce",
+        provider,
+        system=system,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        max_cost=max_cost,
+        retry=retry,
+        trace=trace,
+    )
+
+    async def ask(template: str, field: str, text: str) -> str:
+        return await run.text(provider, to_messages(template.replace(field, text), system))
+
+    maps = [partial(ask, map_prompt_template, "{item}", item) for item in items]
+    tree = _Tree(partial(ask, reduce_prompt_template, "{mapped_outputs}"))
+    mapped: list[Any] = []
+    async with run:
+        run.partial = lambda: tuple(mapped)
+        try:
+            await run_branches(maps, max_concurrency, mapped)
+            value = await tree.reduce(mapped, max_reduce_chars, max_concurrency)
+        except ExecutionKitError as error:
+            error.metadata["reduced"] = tuple(tree.results)
+            raise
+        return run.result(
+            value,
+            map_count=len(mapped),
+            reduce_calls=len(tree.results),
+            total_calls=len(mapped) + len(tree.results),
+            mapped=tuple(mapped),
+        )
+
+
+class _Tree:
+    """Reduces texts to one, in as few calls as fit."""
+
+    def __init__(self, ask: Callable[[str], Awaitable[str]]) -> None:
+        self._ask = ask
+        self.results: list[str] = []
+
+    async def reduce(self, texts: list[str], max_chars: int, max_concurrency: int) -> str:
+        if not any(text.strip() for text in texts):
+            raise PatternError("Every mapped output is empty, so there is nothing to reduce.")
+        while len(groups := _group(texts, max_chars)) > 1:
+            level: list[Any] = []
+            await run_branches([partial(self._part, g) for g in groups], max_concurrency, level)
+            texts = level
+        return await self._merge(texts)
+
+    async def _part(self, group: list[str]) -> str:
+        return group[0] if len(group) == 1 else await self._merge(group)
+
+    async def _merge(self, group: list[str]) -> str:
+        try:
+            text = await self._ask(_SEPARATOR.join(group))
+        except ContextLengthError:
+            if len(group) <= 2:
+                raise
+        else:
+            self.results.append(text)
+            return text
+        half = (len(group) + 1) // 2
+        return await self._merge([await self._part(group[:half]), await self._part(group[half:])])
+
+
+def _group(texts: list[str], max_chars: int) -> list[list[str]]:
+    """Pack neighbours together. Each group but the last has two or more, so the tree shrinks."""
+    groups, size = [[texts[0]]], len(texts[0])
+    for text in texts[1:]:
+        size += len(_SEPARATOR) + len(text)
+        if size > max_chars and len(groups[-1]) > 1:
+            groups.append([])
+            size = len(text)
+        groups[-1].append(text)
+    return groups
+
+
+def _check_template(name: str, template: str, field: str) -> None:
+    check_type(name, template, str, optional=False)
+    if field not in template:
+        raise ValueError(f"{name} must hold {field}, which marks where the text goes.")
+
+
+def _read_inputs(inputs: Iterable[object], template: str) -> list[str]:
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        raise TypeError(f"inputs must be a list of items, not one {type(inputs).__name__}.")
+    items = [as_text(item) for item in islice(inputs, MAX_INPUTS + 1)]
+    if not 0 < len(items) <= MAX_INPUTS:
+        raise ValueError(f"inputs must hold from 1 to {MAX_INPUTS:,} items.")
+    if not template.replace("{item}", "").strip():
+        for index, item in enumerate(items):
+            if not item.strip():
+                raise ValueError(f"Input {index} is empty, and so its prompt would be. Drop it.")
+    return items
