@@ -15,10 +15,10 @@ from executionkit import (
     CostTracker,
     LLMError,
     PermanentError,
+    Provider,
     ProviderError,
     TokenUsage,
 )
-from executionkit.backends.openai import Provider
 from tests.providers.wire import (
     DONE,
     HI,

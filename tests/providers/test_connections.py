@@ -21,12 +21,12 @@ import trustme
 from executionkit import (
     CostTracker,
     PermanentError,
+    Provider,
     ProviderError,
     TokenUsage,
     complete,
     complete_sync,
 )
-from executionkit.backends.openai import Provider
 from tests.loopback import in_thread
 from tests.providers.wire import (
     DONE,
@@ -222,8 +222,7 @@ def test_provider_that_is_never_closed_leaves_no_socket_when_its_loop_ends(
 
 FORK = """
 import gc, os, sys, warnings
-from executionkit import RetryConfig, complete_sync
-from executionkit.backends.openai import Provider
+from executionkit import Provider, RetryConfig, complete_sync
 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
 provider = Provider(sys.argv[1], "m", timeout=5, transport=sys.argv[2])
 def call(): complete_sync(provider, "Hi", retry=RetryConfig(0))

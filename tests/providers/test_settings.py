@@ -7,15 +7,15 @@ import httpx
 import pytest
 
 from executionkit import (
+    AnthropicProvider,
     Budget,
     Kit,
+    LocalProvider,
+    Provider,
     StreamingProvider,
     ToolCallingProvider,
+    get_provider,
 )
-from executionkit.backends.anthropic import AnthropicProvider
-from executionkit.backends.local import LocalProvider
-from executionkit.backends.openai import Provider
-from executionkit.backends.vendors import get_provider
 from tests.providers.wire import HI, OK, claude, served
 
 pytestmark = pytest.mark.usefixtures("bare_environment")
@@ -102,7 +102,7 @@ def test_missing_transport_names_its_extra(monkeypatch):
 
 
 def test_no_http_library_is_imported_before_a_provider_is_made():
-    code = "import sys, executionkit.backends.vendors; print(*sys.modules)"
+    code = "import sys, executionkit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"httpx", "httpcore", "aiohttp", "certifi", "urllib.request"} & set(loaded)
 

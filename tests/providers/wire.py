@@ -8,13 +8,13 @@ from pathlib import Path
 import httpx
 
 from executionkit import (
+    AnthropicProvider,
     CostTracker,
+    Provider,
     checked_complete,
     checked_stream,
     user_message,
 )
-from executionkit.backends.anthropic import AnthropicProvider
-from executionkit.backends.openai import Provider
 from tests.loopback import Server, completion
 from tests.support import NO_RETRY
 
