@@ -26,7 +26,7 @@ def read_usage(usage: Mapping[str, Any]) -> Counts:
     prompt, anthropic_input = _count(usage, "prompt_tokens"), _count(usage, "input_tokens")
     output = _first(_count(usage, "completion_tokens"), _count(usage, "output_tokens"))
     input_ = _first(prompt, anthropic_input)
-    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    details = _details(usage, "prompt_tokens_details", "input_tokens_details")
     read = _count(usage, "cache_read_input_tokens")
     written = _count(usage, "cache_creation_input_tokens")
     if prompt is None and input_ is not None:
@@ -38,8 +38,8 @@ def read_usage(usage: Mapping[str, Any]) -> Counts:
         or _count(usage, "cached_tokens")
     )
     written = written or _count(details, "cache_write_tokens")
-    written_1h = _count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
-    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
+    written_1h = _count(_details(usage, "cache_creation"), "ephemeral_1h_input_tokens")
+    details = _details(usage, "completion_tokens_details", "output_tokens_details")
     reasoning = (
         _count(details, "reasoning_tokens")
         or _count(details, "thinking_tokens")
@@ -62,10 +62,15 @@ def _first(one: int | None, other: int | None) -> int | None:
     return other if one is None else one
 
 
-def _count(source: object, key: str) -> int | None:
-    value = source.get(key) if isinstance(source, Mapping) else None
+def _count(source: Mapping[str, Any], key: str) -> int | None:
+    value = source.get(key)
     if value is None:
         return None
     if type(value) in (int, float) and 0 <= value <= MAX_TOKENS_A_CALL and value == int(value):
         return int(value)
     raise ValueError(f"usage gives {key} as {value!r:.40}, which is no count of tokens")
+
+
+def _details(usage: Mapping[str, Any], key: str, other: str = "") -> Mapping[str, Any]:
+    details = usage.get(key) or usage.get(other)
+    return details if details and isinstance(details, Mapping) else {}

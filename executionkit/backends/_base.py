@@ -153,14 +153,21 @@ class HTTPProvider(ABC):
         Raises:
             LLMError: The request failed, or the reply is not an answer.
         """
-        [response] = [
-            each
-            async for each in self._run(messages, temperature, max_tokens, tools, kwargs, False)
-        ]
-        assert isinstance(response, LLMResponse)
-        return response
+        for resends in itertools.count():
+            ask = self._ask(messages, temperature, max_tokens, tools, kwargs, False)
+            call, body = await self._open(ask)
+            try:
+                await call.advance()
+                return call.response()
+            except (Failure, LLMError) as failure:
+                error = self._explain(failure, call, ask, body)
+            finally:
+                await call.exchange.close()
+            if not _ours_to_resend(error, resends):
+                break
+        raise error
 
-    def stream(
+    async def stream(
         self,
         messages: Messages,
         *,
@@ -170,41 +177,23 @@ class HTTPProvider(ABC):
         **kwargs: Any,
     ) -> AsyncGenerator[str | LLMResponse, None]:
         """Yield pieces of text, and then the whole reply. Otherwise the same as `complete`."""
-        return self._run(messages, temperature, max_tokens, tools, kwargs, True)
-
-    async def _run(
-        self,
-        messages: Messages,
-        temperature: float | None,
-        max_tokens: int | None,
-        tools: Sequence[Mapping[str, Any]] | None,
-        kwargs: Mapping[str, Any],
-        streamed: bool,
-    ) -> AsyncGenerator[str | LLMResponse, None]:
-        flight = begin_flight()
         for resends in itertools.count():
-            ask = self._ask(messages, temperature, max_tokens, tools, kwargs, streamed)
-            body = self._build(ask)
-            self._quirks.drop_rejected(body)
-            data = _settings.encode(body, "The request")
-            call = await self._open(ask)
-            text, shown = call.reader.text, 0
+            ask = self._ask(messages, temperature, max_tokens, tools, kwargs, True)
+            call, body = await self._open(ask)
             try:
-                await call.send(self._headers, data, flight, ask.max_tokens if streamed else 0)
-                more = True
+                text, more = call.reader.text, True
                 while more:
+                    shown = len(text)
                     more = await call.advance()
-                    fresh, shown = text[shown:], len(text)
-                    for piece in fresh if streamed else ():
+                    for piece in text[shown:]:
                         yield self._secrets.clean_text(piece)
-                response = await call.response()
+                response = call.response()
                 break
             except (Failure, LLMError) as failure:
                 error = self._explain(failure, call, ask, body)
             finally:
                 await call.exchange.close()
-            direct = FLIGHT.get() is None and resends < _MAX_DIRECT_RESENDS
-            if not (direct and isinstance(error, ResendError)):
+            if not _ours_to_resend(error, resends):
                 raise error
         yield response
 
@@ -217,6 +206,7 @@ class HTTPProvider(ABC):
         kwargs: Mapping[str, Any],
         streamed: bool,
     ) -> Ask:
+        begin_flight()  # So that a bad argument is not charged as a call.
         if not isinstance(messages, list | tuple):
             raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}.")
         for index, message in enumerate(messages):
@@ -238,20 +228,32 @@ class HTTPProvider(ABC):
             schema = None  # A caller who sets `strict` relies on it, so it is never left out.
         return Ask(messages, max_tokens or self.default_max_tokens, tools, schema, fields, streamed)
 
-    async def _open(self, ask: Ask) -> Call:
+    async def _open(self, ask: Ask) -> tuple[Call, dict[str, Any]]:
+        body = self._build(ask)
+        self._quirks.drop_rejected(body)
+        request = self._headers, _settings.encode(body, "The request")
         if self._client is None:
             exchange = (await pool_for(self._endpoint, self._pool)).exchange()
         else:
             exchange = self._via_client(self._client, self._endpoint.url)
-        reader = self._reader(ask.messages, ask.max_tokens)
-        return Call(exchange, reader, self._secrets, self._url.netloc, self.timeout)
+        call = Call(
+            exchange,
+            request,
+            self._reader(ask.messages, ask.max_tokens),
+            begin_flight(),
+            streamed=ask.streamed,
+            timeout=self.timeout,
+            host=self._url.netloc,
+            secrets=self._secrets,
+        )
+        return call, body
 
     def _explain(
         self, failure: Failure | LLMError, call: Call, ask: Ask, body: Mapping[str, Any]
     ) -> LLMError:
         """The error to raise, with all that the engine needs to charge for it."""
         error = failure.to_error(call.headers) if isinstance(failure, Failure) else failure
-        if call.accepted and (call.reader.generated or error.status is None):
+        if 0 < call.status < 300 and (call.reader.generated or error.status is None):
             call.reader.flush()
             error.partial, error.status = call.reader.partial(), None
         elif (
@@ -263,3 +265,9 @@ class HTTPProvider(ABC):
             error = ResendError(str(error), status=error.status)
         self._secrets.clean_error(error)
         return error
+
+
+def _ours_to_resend(error: LLMError, resends: int) -> bool:
+    """Inside the engine it never is, since each request must be reserved and counted."""
+    direct = FLIGHT.get() is None
+    return direct and isinstance(error, ResendError) and resends < _MAX_DIRECT_RESENDS

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import Coroutine, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
 
 from ..errors import LLMError, PermanentError, ProviderError
 from ..provider import Flight
@@ -16,8 +15,6 @@ from ._failures import Failure
 from ._http import Exchange
 from ._reader import Reader
 from ._secrets import Secrets
-
-T = TypeVar("T")
 
 STREAM_TIMEOUTS = 30  # A whole stream may keep us waiting for this many times `timeout`.
 _STREAM_BYTES_A_TOKEN = 512  # Each token has an event, so a long stream needs a higher limit.
@@ -29,100 +26,105 @@ class Call:
     """Raises `Failure` for an error that the server reports, and `LLMError` for any other.
 
     Attributes:
+        status: The reply's status, or 0 before it comes.
         headers: The reply's headers.
-        accepted: Whether the status was a success, so that the vendor may bill.
     """
 
     def __init__(
-        self, exchange: Exchange, reader: Reader, secrets: Secrets, host: str, timeout: float | None
+        self,
+        exchange: Exchange,
+        request: tuple[Mapping[str, str], bytes],
+        reader: Reader,
+        flight: Flight,
+        *,
+        streamed: bool,
+        timeout: float | None,
+        host: str,
+        secrets: Secrets,
     ) -> None:
-        self.exchange, self.reader = exchange, reader
+        self.exchange, self._request, self.reader, self._flight = exchange, request, reader, flight
+        self._streamed, self._host, self._secrets = streamed, host, secrets
+        self.status = 0
         self.headers: Mapping[str, str] = {}
-        self.accepted = False
-        self._secrets, self._host, self._timeout = secrets, host, timeout or math.inf
-        self._loop = asyncio.get_running_loop()
         # Only time spent waiting for the server counts, so a slow consumer cannot time out.
-        self._patience, self._overall = self._timeout, self._timeout * STREAM_TIMEOUTS
-        self._events = Events()
-        self._streamed = self._ended = self._may_hold_secret = False
-
-    async def send(
-        self, headers: Mapping[str, str], body: bytes, flight: Flight, streamed_tokens: int
-    ) -> None:
-        self._flight, self._streamed = flight, bool(streamed_tokens)
-        status, self.headers = await self._wait(self.exchange.send(headers, body, flight))
-        flight.sending()  # A server may answer without reading the body.
-        if status >= 300:
-            raise Failure(await self._read_error(), status)
-        self.accepted = True
-        limit = max(MAX_BODY_BYTES, streamed_tokens * _STREAM_BYTES_A_TOKEN)
-        self._inflater = Inflater(self.headers, limit)
+        self._timeout = self._patience = timeout or math.inf
+        self._overall = self._timeout * STREAM_TIMEOUTS
+        self._error_body = b""
+        self._heard = self._may_hold_secret = False
 
     async def advance(self) -> bool:
-        """Give the reader the next piece of the body. Returns whether more may follow."""
+        """Give the reader a stream's next piece, or all of a plain reply. True if more may come."""
+        clock, allowed = asyncio.get_running_loop().time, min(self._patience, self._overall)
+        began, more = clock(), False
+        timer = asyncio.timeout_at(began + allowed if allowed < math.inf else None)
         try:
-            data = await self._wait(self.exchange.read())
-        except ProviderError:
-            if not self.reader.finish:
-                raise
-            self.reader.flush()  # The answer is whole and paid for. Only its usage may be lost.
-            return False
-        self._ended = not data
-        events = [each for piece in self._inflater.feed(data) for each in self._events.feed(piece)]
-        for event in events if data else self._events.end():
-            self._may_hold_secret |= self._secrets.occur_in(event.data)
-            self.reader.feed(event)
-            if self._streamed:
-                self._patience = self._timeout
-        if data and not self.reader.done:
-            return True
-        self.reader.flush()
-        return False
+            if allowed <= 0:  # Data that is always ready would never let the timer fire.
+                raise TimeoutError
+            async with timer:
+                more = await self._read()
+                if not more and self._streamed and self.status < 300:
+                    timer.reschedule(clock() + _LINGER_SECONDS)
+                    await self.exchange.read()
+        except self.exchange.faults as error:
+            # An error's status stands without its body, and a finished answer without its usage.
+            if not (self.status >= 300 or self.reader.finish or self.reader.done):
+                late = allowed <= 0 or timer.expired()
+                raise (self._timed_out(allowed) if late else self._broken(error)) from None
+        if self.status >= 300:
+            text = self._error_body.decode(errors="replace").strip().removeprefix("data:")
+            raise Failure(text, self.status)
+        waited = clock() - began
+        self._patience = self._timeout if self._heard else self._patience - waited
+        self._overall -= waited
+        if not more:
+            self.reader.flush()
+        return more
 
-    async def response(self) -> LLMResponse:
+    def response(self) -> LLMResponse:
         response = self.reader.response()
-        if not self._ended and self.reader.done:
-            self._patience = min(self._patience, _LINGER_SECONDS)
-            with contextlib.suppress(ProviderError):
-                await self._wait(self.exchange.read())
         # A stream may have split a key between events.
         if self._may_hold_secret or response.raw is None:
             return self._secrets.clean_response(response)
         return response
 
-    async def _read_error(self) -> str:
-        """As much of an error's body as comes. The status stands without it."""
-        body = bytearray()
+    async def _read(self) -> bool:
+        if not self.status:
+            self.status, self.headers = await self.exchange.send(*self._request, self._flight)
+            self._flight.sending()  # A server may answer without reading the body.
+            if self.status >= 300:
+                await self._read_error()
+                return False
+            long = self.reader.max_tokens * _STREAM_BYTES_A_TOKEN if self._streamed else 0
+            self._inflater = Inflater(self.headers, max(MAX_BODY_BYTES, long))
+            self._events = Events()
+        while True:
+            data = await self.exchange.read()
+            pieces = self._inflater.feed(data)
+            events = (
+                [e for p in pieces for e in self._events.feed(p)] if data else self._events.end()
+            )
+            for event in events:
+                self._may_hold_secret |= self._secrets.occur_in(event.data)
+                self.reader.feed(event)
+            self._heard = bool(events)
+            more = bool(data) and not self.reader.done
+            if self._streamed or not more:
+                return more
+
+    async def _read_error(self) -> None:
         with contextlib.suppress(LLMError):
             inflater = Inflater(self.headers, _MAX_ERROR_BYTES)
-            while data := await self._wait(self.exchange.read()):
+            while data := await self.exchange.read():
                 for piece in inflater.feed(data):
-                    body += piece
-        return body.decode(errors="replace").strip().removeprefix("data:")
+                    self._error_body += piece
 
-    async def _wait(self, step: Coroutine[Any, Any, T]) -> T:
-        began, allowed = self._loop.time(), min(self._patience, self._overall)
-        timer = asyncio.timeout_at(began + allowed if allowed < math.inf else None)
-        try:
-            if allowed <= 0:  # Data that is always ready would never let the timer fire.
-                step.close()
-                raise self._timed_out()
-            async with timer:
-                return await step
-        except self.exchange.faults as error:
-            raise (self._timed_out() if timer.expired() else self._broken(error)) from None
-        finally:
-            waited = self._loop.time() - began
-            self._patience -= waited
-            self._overall -= waited
-
-    def _timed_out(self) -> LLMError:
+    def _timed_out(self, allowed: float) -> LLMError:
         seconds = self._timeout
         if not self._flight.sent:
             what = f"No connection to {self._host} was made in"
         elif not self._streamed:
             what = f"{self._host} did not finish its reply in"
-        elif self._patience <= self._overall:
+        elif allowed < self._overall:
             what = f"The stream from {self._host} had no event for"
         else:
             what, seconds = f"The stream from {self._host} ran past", seconds * STREAM_TIMEOUTS

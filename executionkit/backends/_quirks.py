@@ -72,7 +72,9 @@ class Quirks:
         """Name what will be different next time, or return `None` if nothing can be."""
         unwanted = failure.says(_UNWANTED)
         if failure.status in (400, 422):
-            if unwanted and (name := self._learn_field(failure, body)):
+            # A fault in a schema may name one of its properties, such as "temperature".
+            in_schema = failure.says(r"schema|properties|tools[.\[]\d")
+            if unwanted and not in_schema and (name := self._learn_field(failure, body)):
                 return name
             if failure.says(r"tool.call.id.{0,200}length of 9") and _has_long_ids(body):
                 self.rejected |= {SHORT_IDS}

@@ -6,7 +6,6 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .._usage import read_usage
@@ -33,14 +32,13 @@ def objects_of(source: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
     return [field_of({name: item}, name, dict) for item in field_of(source, name, list) if item]
 
 
-@dataclass
 class CallDraft:
     """A tool call as it arrives. Its arguments are pieces of JSON text."""
 
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    echo: dict[str, Any] = field(default_factory=dict)
+    def __init__(self, id: str = "", name: str = "") -> None:
+        self.id, self.name = id, name
+        self.arguments: list[str] = []
+        self.echo: dict[str, Any] = {}
 
 
 class Reader(ABC):
@@ -53,7 +51,7 @@ class Reader(ABC):
     """
 
     def __init__(self, messages: Sequence[Mapping[str, Any]], max_tokens: int) -> None:
-        self._messages, self._max_tokens = messages, max_tokens
+        self._messages, self.max_tokens = messages, max_tokens
         self.text: list[str] = []
         self.reasoning: list[str] = []
         self.calls: list[CallDraft] = []
@@ -128,7 +126,7 @@ class Reader(ABC):
             raise PermanentError(
                 f"The server's {error}. The cost is unconfirmed, and the text is in .partial."
             ) from None
-        cut = cut or (not self.finish and output >= self._max_tokens)
+        cut = cut or (not self.finish and output >= self.max_tokens)
         finish = "length" if cut else "tool_calls" if self.calls else "stop"
         return LLMResponse(
             _join(self.text),

@@ -16,16 +16,16 @@ MASK = "[redacted]"
 MAX_MESSAGE_CHARS = 1500
 # A shorter key may be a word, such as "ollama". Masking that in an answer would falsify it.
 _NEVER_A_WORD = 16
-_SECRET_NAME = re.compile(
-    r"auth|key|token|secret|passw|cookie|^sig$|signature|^code$", re.IGNORECASE
-)
-_SCHEME = re.compile(r"^(bearer|basic|token) ", re.IGNORECASE)
+_SECRET_NAME = r"(?i)auth|key|token|secret|passw|cookie|signature|^sig$|^code$"
+_SCHEME = r"(?i)^(bearer|basic|token) "
 
 
 class Secrets:
     def __init__(self, api_key: str, headers: Mapping[str, str], endpoint: Endpoint) -> None:
         named = [*headers.items(), *parse_qsl(urlsplit(endpoint.url).query.replace("+", "%2B"))]
-        values = {_SCHEME.sub("", value) for name, value in named if _SECRET_NAME.search(name)}
+        values = {
+            re.sub(_SCHEME, "", value) for name, value in named if re.search(_SECRET_NAME, name)
+        }
         values |= {api_key, unquote(urlsplit(endpoint.proxy or "").password or "")}
         secrets = sorted(filter(None, values), key=len, reverse=True)
         self._any = _pattern(secrets)

@@ -139,6 +139,11 @@ def read_endpoint(transport: str, url: SplitResult, use_proxy: bool) -> Endpoint
                 "The environment's proxy must be an http:// or https:// URL. A socks5:// one "
                 'needs transport="httpx" and the socksio package. NO_PROXY exempts a host.'
             )
+    try:
+        if proxy and not (urlsplit(proxy).hostname and urlsplit(proxy).port != 0):
+            raise ValueError
+    except ValueError:
+        raise ValueError("The environment's proxy needs a valid host and port.") from None
     authorities = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
     endpoint = Endpoint(transport, url.geturl(), proxy, authorities)
     endpoint.tls()  # Loading the certificates is slow, and better done here than on a loop.

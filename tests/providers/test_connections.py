@@ -308,10 +308,12 @@ async def test_https_is_tunnelled_through_the_proxy(
     assert b"sk-secret" not in head
 
 
-def test_proxy_of_an_unusable_kind_is_refused(transport, bare_environment):
-    bare_environment.setenv("ALL_PROXY", "ftp://ann:secret@127.0.0.1:1")
-    with pytest.raises(ValueError, match="proxy must be an http"):
+@pytest.mark.parametrize("proxy", ["ftp://ann:secret@127.0.0.1:1", "http://ann:secret", "http://"])
+def test_unusable_proxy_is_refused(transport, bare_environment, proxy):
+    bare_environment.setenv("ALL_PROXY", proxy)
+    with pytest.raises(ValueError, match="environment's proxy") as caught:
         provider_at("http://127.0.0.1/v1", transport=transport)
+    assert "secret" not in str(caught.value)
 
 
 async def test_users_client_is_used_left_open_and_follows_no_redirect(transport):

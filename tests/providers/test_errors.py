@@ -157,6 +157,7 @@ async def test_output_limit_is_never_dropped(api, requests):
         rejection("Unknown field: reasoning"),
         rejection("Tool call id was x but must be a-z, A-Z, 0-9, with a length of 9."),
         rejection("Invalid schema for function 'f'"),
+        rejection("tools.0.input_schema.properties.temperature: 'x' is not supported"),
         rejection("temperature is not supported", 403),
         {
             "status": 422,
