@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..._spend import NOTHING, Charge
 from ...errors import JournalError
-from .format import APPLICATION_ID, SCHEMA, VERSION, decode_charge, seal, unseal
+from .format import APPLICATION_ID, SCHEMA, VERSION, decode_charge, seal, unseal, verify
 
 FAULTS = (sqlite3.Error, OSError, ValueError)
 
@@ -75,6 +75,8 @@ def _prepare(db: sqlite3.Connection, path: Path, writable: bool) -> Charge:
     _check_version(path, db.execute("PRAGMA user_version").fetchone()[0])
     if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise ValueError(verdict.splitlines()[-1])
+    for (body,) in db.execute("SELECT body FROM entries"):
+        verify(body)
     spent = decode_charge(unseal(db.execute("SELECT max(total) FROM spend").fetchone()[0]))
     db.execute("COMMIT")
     if writable:

@@ -54,10 +54,14 @@ def seal(value: object) -> str:
     return f"{zlib.crc32(text.encode()):08x}{text}"
 
 
-def unseal(sealed: object) -> Any:
+def verify(sealed: object) -> str:
     if not isinstance(sealed, str) or sealed[:8] != f"{zlib.crc32(sealed[8:].encode()):08x}":
         raise ValueError("a record fails its checksum")
-    return json.loads(sealed[8:])
+    return sealed[8:]
+
+
+def unseal(sealed: object) -> Any:
+    return json.loads(verify(sealed))
 
 
 def decode_charge(stored: Sequence[Sequence[int]]) -> Charge:
