@@ -168,7 +168,7 @@ def after(
     return read
 
 
-def json_field(*path: str | int) -> Callable[[Any], object]:
+def json_field(*path: str | int) -> Callable[[object], object]:
     """Make a key for one field, as in `json_field("total")` or `json_field("lines", 0, "sku")`.
 
     The key takes text that holds JSON, or a value from `structured`. A field that is missing or
@@ -182,7 +182,7 @@ def json_field(*path: str | int) -> Callable[[Any], object]:
             'json_field takes the names that lead to a field, as in json_field("total").'
         )
 
-    def key(sample: Any) -> object:
+    def key(sample: object) -> object:
         try:
             value = extract_json(sample) if isinstance(sample, str) else sample
             for step in path:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-_MARKUP = re.compile(r"[*`#\"\u201c\u201d]|\[\[|\]\]|(?<!\w)['_]+|['_]++(?!\w)")
+_MARKUP = re.compile(r"[*`#\"\u201c\u201d]|\[\[|\]\]|(?<!\w)['_]+|(?<!['_])['_]++(?!\w)")
 _RANGE = r"([01])(?: \([a-z ]{1,20}\))? ?(?:-|\u2013|to|and) ?(\d{1,3})\b(?: \([a-z ]{1,20}\))?"
 # Each holds the top of a scale in its last group.
 _SCALE = re.compile(

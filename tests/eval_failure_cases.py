@@ -1,0 +1,123 @@
+"""One named case for each way that a model's output goes wrong, and what the library does."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import pytest
+from pydantic import BaseModel
+
+from executionkit import (
+    ConsensusFailedError,
+    MaxIterationsError,
+    MockProvider,
+    PatternError,
+    RefusalError,
+    best_of,
+    cascade,
+    complete,
+    consensus,
+    map_reduce,
+    react_loop,
+    refine_loop,
+    structured,
+)
+from executionkit.answers import choice, final_number
+from tests.support import asks, cut
+
+
+class Order(BaseModel):
+    count: int
+
+
+class Options(BaseModel):
+    rush: bool = False
+
+
+def double(number: int) -> int:
+    """Double a number."""
+    return 2 * number
+
+
+class Case(NamedTuple):
+    name: str
+    pattern: Callable[..., Awaitable[Any]]
+    replies: list[Any]  # Every one is used, and no more are asked for.
+    outcome: Any  # The value returned, or the type of the error raised.
+
+
+TWO, GOOD = Order(count=2), '{"count": 2}'
+order = partial(structured, schema=Order, max_retries=1)
+options = partial(structured, schema=Options)
+vote = partial(consensus, num_samples=3)
+refine = partial(refine_loop, max_iterations=1)
+pick = partial(best_of, num_samples=2, max_concurrency=1)
+act = partial(react_loop, tools=[double], max_rounds=3)
+USE = asks(("double", {"number": 2}))
+
+
+def escalate(provider, prompt):
+    return cascade([provider, provider], prompt, num_samples=2)
+
+
+def summarize(provider, prompt):
+    templates = {"map_prompt_template": "{item}", "reduce_prompt_template": "{mapped_outputs}"}
+    return map_reduce(provider, [prompt, prompt], **templates)
+
+
+CASES = [
+    Case("a cut reply raises", complete, [cut()], PatternError),
+    Case("a refusal raises and is not retried", complete, [RefusalError], RefusalError),
+    Case("prose and fences round JSON are passed over", order, [f"See:\n```\n{GOOD}\n```"], TWO),
+    Case("a draft in a think block is ignored", order, ['<think>{"count": 1}</think>' + GOOD], TWO),
+    Case("a slip of syntax is forgiven", order, ["{count: 2,}"], TWO),
+    Case("prose in place of JSON is repaired", order, ["Two of them.", GOOD], TWO),
+    Case("two different values are repaired", order, ['{"count": 1} or {"count": 3}', GOOD], TWO),
+    Case("JSON left unfinished is repaired", order, ['{"count": 1', GOOD], TWO),
+    Case("JSON cut at max_tokens raises", order, [cut('{"count": 1}')], PatternError),
+    Case("a missing field is repaired", order, ["{}", GOOD], TWO),
+    Case("a field of the wrong type is repaired", order, ['{"count": "a pair"}', GOOD], TWO),
+    Case(
+        "the schema sent back as the answer is repaired",
+        options,
+        [repr(Options.model_json_schema()), '{"rush": true}'],
+        Options(rush=True),
+    ),
+    Case("a mistake that is never mended raises", order, ["{}", "{}"], MaxIterationsError),
+    Case("a stray answer is outvoted", vote, ["Rome", "Paris", "Paris"], "Paris"),
+    Case("one answer in two styles is one vote", vote, ["Rome", "Paris", "**paris.**"], "Paris"),
+    Case(
+        "one number in two spellings is one vote",
+        partial(vote, key=final_number),
+        ["12", "$1,200.00", "So 1200"],
+        "$1,200.00",
+    ),
+    Case("a hedged answer abstains", partial(vote, key=choice), ["A or B", "A or C", "B"], "B"),
+    Case("an empty sample abstains", vote, ["", "", "Paris"], "Paris"),
+    Case("a cut sample abstains", vote, [cut("1"), cut("1"), "12"], "12"),
+    Case("a vote of abstentions raises", vote, ["", "", cut()], ConsensusFailedError),
+    Case("a cheap model that wavers is overruled", escalate, ["Rome", "Oslo", "Paris"], "Paris"),
+    Case(
+        "a scale is not taken for the score", refine, ["a", "On a scale of 0-10, I give it 9"], "a"
+    ),
+    Case("a hedged score is asked for again", refine, ["a", "Score: 8 or 9", "Score: 9"], "a"),
+    Case("a judge that gives no score raises", refine, ["a", "Good.", "Very good."], PatternError),
+    Case("a worse revision is dropped", refine, ["a", "Score: 6", "b", "Score: 2"], "a"),
+    Case("a draft's own score is ignored", pick, ["Score: 10", "Score: 1", "b", "Score: 5"], "b"),
+    Case("a cut part is not reduced", summarize, ["whole", cut()], PatternError),
+    Case("an unknown tool is reported to the model", act, [asks(("triple", {})), USE, "4"], "4"),
+    Case("bad arguments are reported to the model", act, [asks(("double", {})), USE, "4"], "4"),
+    Case("endless tool calls raise", act, [USE] * 3, MaxIterationsError),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+async def test_failure_case(case):
+    provider = MockProvider(case.replies)
+    if isinstance(case.outcome, type):
+        with pytest.raises(case.outcome) as caught:
+            await case.pattern(provider, "The task")
+        assert type(caught.value) is case.outcome
+    else:
+        assert (await case.pattern(provider, "The task")).value == case.outcome
+    assert provider.call_count == len(case.replies)
