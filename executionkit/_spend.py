@@ -162,7 +162,7 @@ class Account:
         self.replayed = NOTHING  # The part of `settled` that came from a journal.
         # The engine's reservations: their sum, those granted, and a heap of those waiting.
         self.held = ZERO
-        self.holders: set[Any] = set()
+        self.holders: dict[Any, None] = {}
         self.queue: list[tuple[int, Any]] = []
 
     def to_usage(self) -> TokenUsage:

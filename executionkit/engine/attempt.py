@@ -61,7 +61,7 @@ class Attempt:
         self._clamped_by: tuple[object, str | None] | None = None  # An owner and its name.
         self._worst_tokens = claim.fixed.input + claim.max_tokens
         self._permit: Permit | None = None
-        self._leases: list[BudgetLease] = []
+        self._leases: tuple[BudgetLease, ...] = ()
         self._began = time.monotonic()
         self._sent_at: float | None = None
 
@@ -143,7 +143,7 @@ class Attempt:
         except BudgetExhaustedError as error:
             blame(error, shared, shared.name)
             raise
-        self._leases.append(lease)
+        self._leases += (lease,)
         if lease.max_tokens < self._max_tokens:
             self._max_tokens, self._clamped_by = lease.max_tokens, (shared, shared.name)
 

@@ -83,8 +83,7 @@ async def make_call(request: Request) -> LLMResponse:
             record = calls.CallRecord(request)
             if replayed := await record.replay():
                 return replayed
-        budgets = [cap.budget for cap in request.caps] + [each.budget for each in request.shared]
-        await check_prices(request.provider, budgets)
+        await check_prices(request.provider, (*request.caps, *request.shared))
         return await _Call(request, loop).run(record)
     except ExecutionKitError as error:
         if request.tracker is not None:
@@ -104,7 +103,7 @@ class _Call:
         self._request = request
         self._loop = loop
         self._router = request.provider if isinstance(request.provider, Router) else None
-        self._tried: list[LLMProvider] = []  # Since the last backoff.
+        self._tried: tuple[LLMProvider, ...] = ()  # Since the last backoff.
         self._faults = self._rate_limits = self._free = self._resends = 0
         self._successes = self._count_successes()
 
@@ -151,14 +150,14 @@ class _Call:
             return 0 if self._resends <= MAX_RESENDS else None
         if self._router and isinstance(error, RateLimitError | ProviderError):
             self._router._report(attempt.provider, error, self._loop.time())
-            self._tried.append(attempt.provider)
+            self._tried += (attempt.provider,)
         else:
-            self._tried.clear()
+            self._tried = ()
         if attempt.text_delivered:
             return None  # Another attempt would repeat that text.
         if 0 < len(self._tried) < len(self._request.providers):
             return 0  # Fail over.
-        self._tried.clear()
+        self._tried = ()
         asked: float = getattr(error, "retry_after", None) or 0
         if not isinstance(error, config.retryable) or asked > longest_wait(config):
             return None

@@ -101,10 +101,10 @@ class Reservation(Flight):
         self._refusal: BudgetExhaustedError | None = None
         # What cannot end before this attempt does: calls that it is made from inside of, and
         # loops that a sync wrapper has stopped for it.
-        self._stalls: list[object] = [*blocked_loops]
+        self._stalls: tuple[object, ...] = tuple(blocked_loops)
         caller = FLIGHT.get()
         if isinstance(caller, Reservation) and caller.held is not ZERO:
-            self._stalls += [caller, *caller._stalls]
+            self._stalls += (caller, *caller._stalls)
         # Such an attempt goes ahead of the others, which may be waiting for what it stalls.
         number = next(_tickets)
         self._ticket = -number if self._stalls else ((rank or number) << 64) + number
@@ -139,13 +139,13 @@ class Reservation(Flight):
         self.held = self.claim.at(self.max_tokens)
         for account in self.accounts:
             account.held = account.held.plus(self.held)
-            account.holders.add(self)
+            account.holders[self] = None
 
     def _release(self, charge: Charge) -> None:
         for account in self.accounts:
             account.settled = account.settled.plus(charge)
             account.held = account.held.minus(self.held)
-            account.holders.discard(self)
+            del account.holders[self]
         self.held = ZERO
 
     def _blocked_at(self) -> int | None:

@@ -68,10 +68,10 @@ class Request:
             self.caps.insert(0, Cap.of(tracker._account, limit, None))
         elif limit is not None:
             shared.append(limit)
-        self.shared: list[SharedBudget] = []
+        self.shared: tuple[SharedBudget, ...] = ()
         for each in sorted(shared, key=lambda each: each.name):
             if each not in self.shared:
-                self.shared.append(each)
+                self.shared += (each,)
 
     @property
     def streamed(self) -> bool:
@@ -102,12 +102,12 @@ class Request:
         return claim_for(route.tariff, bound, self.max_tokens_for(provider), self.options)
 
 
-async def check_prices(provider: LLMProvider, budgets: Sequence[Budget]) -> None:
-    """Ready every provider that may take the call. Refuse one that `budgets` cannot count."""
+async def check_prices(provider: LLMProvider, limits: Sequence[Cap | SharedBudget]) -> None:
+    """Ready every provider that may take the call. Refuse one that `limits` cannot count."""
     for each in provider.providers if isinstance(provider, Router) else (provider,):
         route = route_for(each)
         await route.refresh(each)
-        if route.tariff is None and any(budget.usd is not None for budget in budgets):
+        if route.tariff is None and any(limit.budget.usd is not None for limit in limits):
             raise ValueError(
                 f"No price is known for {getattr(each, 'model', None) or type(each).__name__}, "
                 "so a dollar budget cannot hold. Give the provider price=Price(input, output), "

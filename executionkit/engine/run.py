@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from .._checks import check_int, check_number, check_type
@@ -12,9 +12,9 @@ from ..errors import ExecutionKitError, PatternError
 from ..observability import TraceCallback
 from ..provider import LLMProvider, check_provider
 from ..types import LLMResponse, PatternResult, TerminationReason, TokenUsage
-from .call import checked_complete
+from .call import make_call
 from .context import FRAME, Span
-from .request import check_prices
+from .request import Request, check_prices
 from .retry import RetryConfig
 from .scopes import Scope, remaining_in
 from .tasks import keep_partial
@@ -58,12 +58,12 @@ class PatternRun:
     def cost(self) -> TokenUsage:
         return self._scope.usage
 
-    async def reply(
+    def reply(
         self, provider: LLMProvider, messages: Sequence[Mapping[str, Any]], **options: Any
-    ) -> LLMResponse:
+    ) -> Awaitable[LLMResponse]:
         """One call, with the pattern's settings unless `options` says otherwise."""
         options = {**self._options, **options}
-        return await checked_complete(provider, messages, None, None, None, **options)
+        return make_call(Request(provider, messages, None, None, None, None, options))
 
     async def text(
         self, provider: LLMProvider, messages: Sequence[Mapping[str, Any]], **options: Any
@@ -75,7 +75,7 @@ class PatternRun:
         """Refuse now a provider that a dollar budget would refuse at its first call."""
         limits = [each._cap or each._shared for each in self._frame.scopes]
         for provider in self._providers:
-            await check_prices(provider, [each.budget for each in limits if each])
+            await check_prices(provider, [each for each in limits if each])
 
     def result(
         self,
