@@ -40,6 +40,7 @@ _MARK = re.compile(
 _BRACKET = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[{}\[\]()]', re.DOTALL)
 _STARTS_VALUE = re.compile(r"\s*+[{\[]")
 _RUNS_ON = re.compile(r"""\s*+(?:[}\]]|,\s*+["'][^"'\n]{1,100}["']\s*+:)""")
+_NEXT_ITEM = re.compile(",")
 _LINE_END = re.compile(r"[ \t]*+(?:\r?\n|\Z)")
 _CITATION = re.compile(r"\[+[1-9]\d{0,2}\]+|\[ \]")
 _AFTER_WORD = re.compile(r"(?<!\bis)(?<!\bbe)(?<!\bare)(?<=[\w.,\]-]) ?\Z")
@@ -187,8 +188,8 @@ class _Scan:
         reader, value, fault = _Reader(self._text, start), None, ""
         try:
             value = reader.value(reader.token())
-            if not self._asides and _RUNS_ON.match(self._text, reader.at):
-                fault = "The JSON goes on after its last bracket, so its brackets do not match."
+            if (_NEXT_ITEM if self._asides else _RUNS_ON).match(self._text, reader.at):
+                fault = "The JSON is part of a larger value, whose brackets do not match."
         except _Broken as error:
             fault = str(error)
             reader.skip_rest()

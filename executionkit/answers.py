@@ -32,7 +32,7 @@ _FIGURE = re.compile(
 _NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[-+]?\d{1,3})?")
 # What makes a figure part of something larger, or one of several.
 _TIED_BEFORE = re.compile(
-    r"(?:\d%?(?: (?:or|to))? ?[-\u2013/*x\u00d7+]? ?\$?"
+    r"(?:\d%?(?: (?:or|to))? ?[-\u2013/*x\u00d7+,]? ?\$?"
     r"|between \S+ and \$?|\bnot \$?|[a-z{^\u221a]|sqrt\()\Z"
 )
 _TIED_AFTER = re.compile(r"[\u00b2\u00b3\u00bc-\u00be]|[kmb]\b| ?(?:\\?pi\b|\u03c0)")

@@ -40,6 +40,7 @@ def test_normalized_keeps_different_answers_apart(one, other):
         ("\u22125", "-5"),
         ("About .5", "0.5"),
         ("It is 25%.", "25"),
+        ("So, 25", "25"),
     ],
 )
 def test_final_number_gives_one_spelling_of_the_number(text, number):
@@ -50,7 +51,18 @@ def test_final_number_gives_one_spelling_of_the_number(text, number):
     "text",
     [
         *("", "No idea.", "1/2", "1 / 2", "3-4", "3 or 4", "3 to 4", "between 3 and 4", "1,5"),
-        *("05/01/2021", "at 10:30", "1.2.3", "1 200", "2^10", "5k", "3\u00b2", "2\\pi", "H2"),
+        *(
+            "05/01/2021",
+            "Sep 10, 1909",
+            "at 10:30",
+            "1.2.3",
+            "1 200",
+            "2^10",
+            "5k",
+            "3\u00b2",
+            "2\\pi",
+            "H2",
+        ),
         *("\\boxed{\\frac{1}{2}}", "\\boxed{12", "It is 4, not 5", "Answer: 3 cats, 4 dogs"),
         *("I tried 7. Answer: unknown", "<think>Maybe 4", "9" * 2000),
     ],

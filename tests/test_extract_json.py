@@ -106,6 +106,7 @@ def test_a_value_with_one_reading_is_found(text, expected):
         ('{1: {"a": 1}, 2: ', "cut short"),
         ('{"a": {"b": 1}}, "c": 2}', "brackets do not match"),
         ('"a": [1, "x"], "b": 2}', "brackets do not match"),
+        ('[oops, {"a": 1}, ', "brackets do not match"),
         ('{"a": oops, "b": {"c": 1}}', "needs a value at 'oops"),
         ('{"a": 1 "b": 2}', "needs a comma"),
         ('{"a" 1}', "needs a colon"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from .._callbacks import call_inline
 from .._checks import check_int
@@ -16,6 +16,14 @@ from ..provider import LLMProvider
 from ..types import PatternResult, Prompt, TerminationReason
 from ._steps import Step, bind_step
 from ._vote import Ballot, default_key, hashable, tally
+
+# A sample's type: text, unless a sampler gives something else.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=str)
+else:
+    T = TypeVar("T")
 
 MAX_SAMPLES = 100_000
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from .._checks import check_callable, check_int, check_number
 from ..cost import BudgetLike
@@ -17,15 +17,8 @@ from ..observability import TraceCallback
 from ..provider import LLMProvider
 from ..types import PatternResult, Prompt, TerminationReason
 from ._judge import Evaluator, score_draft
-from ._poll import Draw, check_num_samples, drawing, is_blank
+from ._poll import Draw, T, check_num_samples, drawing, is_blank
 from ._steps import Step
-
-if TYPE_CHECKING:
-    import typing_extensions
-
-    T = typing_extensions.TypeVar("T", default=str)
-else:
-    T = TypeVar("T")
 
 
 async def best_of(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from .._callbacks import call_inline
 from .._checks import check_callable
@@ -16,15 +16,8 @@ from ..errors import ConsensusFailedError, LLMError, PatternError
 from ..observability import TraceCallback
 from ..provider import LLMProvider
 from ..types import PatternResult, Prompt
-from ._poll import Poll, check_num_samples, drawing, is_blank
+from ._poll import Poll, T, check_num_samples, drawing, is_blank
 from ._steps import Step
-
-if TYPE_CHECKING:
-    import typing_extensions
-
-    T = typing_extensions.TypeVar("T", default=str)
-else:
-    T = TypeVar("T")
 
 MAX_CONCURRENCY = 10
 

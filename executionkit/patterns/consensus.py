@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
 
 from .._checks import check_callable, check_int, check_number
 from ..cost import BudgetLike
@@ -12,17 +11,10 @@ from ..engine.run import PatternRun
 from ..observability import TraceCallback
 from ..provider import LLMProvider
 from ..types import PatternResult, Prompt, TerminationReason, VotingStrategy
-from ._poll import Draw, Poll, check_num_samples, drawing
+from ._poll import Draw, Poll, T, check_num_samples, drawing
 from ._steps import Step
 from ._stopping import Race
 from ._vote import tally
-
-if TYPE_CHECKING:
-    import typing_extensions
-
-    T = typing_extensions.TypeVar("T", default=str)
-else:
-    T = TypeVar("T")
 
 
 async def consensus(
