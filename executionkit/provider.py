@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol, runtime_checkable
 
@@ -68,11 +68,12 @@ class SharedRateLimit(Protocol):
     def rate_limit(self) -> RateLimit:
         """The limits. The engine applies `max_concurrency` itself, in each process."""
 
-    async def acquire(self, tokens: int) -> None:
-        """Wait until an attempt of at most `tokens` may be sent, and count it."""
+    async def acquire(self, tokens: int) -> Callable[[int], None]:
+        """Wait until an attempt of at most `tokens` may be sent, and count it.
 
-    def refund(self, tokens: int) -> None:
-        """Give back tokens that an attempt did not use. Must neither block nor raise."""
+        Returns a function that is called once, with the tokens that the attempt did use. That
+        function must neither block nor raise.
+        """
 
     def pause(self, seconds: float) -> None:
         """Hold back every process after a 429. Must neither block nor raise."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from .._spend import NOTHING, ONE_CALL, Charge, spend_of
@@ -62,6 +62,7 @@ class Attempt:
         self._worst_tokens = claim.fixed.input + claim.max_tokens
         self._permit: Permit | None = None
         self._leases: tuple[BudgetLease, ...] = ()
+        self._report_tokens: Callable[[int], None] | None = None  # To a shared rate limit.
         self._began = time.monotonic()
         self._sent_at: float | None = None
 
@@ -119,25 +120,30 @@ class Attempt:
         urgent = bool(self.request.frame.blocked)
         self._permit = await gate.enter(self._worst_tokens, urgent=urgent)
         if not hold.take():
-            # Give the turn back, or one full budget would hold up everyone at this provider.
-            gate.leave(self._permit, None)
-            self._permit = None
-            await self._trace_wait(hold.blocker and hold.blocker.name)
+            await self._step_aside(hold.blocker and hold.blocker.name)
             await hold.wait()
-            self._permit = await gate.enter(self._worst_tokens, urgent=urgent)
         self._max_tokens = hold.max_tokens
         if hold.clamped_by:
             self._clamped_by = hold.clamped_by.account, hold.clamped_by.name
-        if self.route.shared_limit:
-            await self.route.shared_limit.acquire(self._worst_tokens)
         for shared in self.request.shared:
             await self._lease(shared)
+        # Pace last, or the calls that waited for a budget would all leave together.
+        self._permit = self._permit or await gate.enter(self._worst_tokens, urgent=urgent)
+        if self.route.shared_limit:
+            self._report_tokens = await self.route.shared_limit.acquire(self._worst_tokens)
         if self._record:
             await self._record.intend(self.claim.at(self._max_tokens))
 
+    async def _step_aside(self, budget: str | None) -> None:
+        """Give the turn back, or one full budget would hold up everyone at this provider."""
+        if self._permit:
+            self.route.gate.leave(self._permit, None)
+            self._permit = None
+        await self._trace_wait(budget)
+
     async def _lease(self, shared: SharedBudget) -> None:
         fixed, per_token = self.claim.fixed.to_usage(), self.claim.per_token.to_usage()
-        on_wait = functools.partial(self._trace_wait, shared.name)
+        on_wait = functools.partial(self._step_aside, shared.name)
         try:
             lease = await shared.reserve(fixed, per_token, self._max_tokens, on_wait)
         except BudgetExhaustedError as error:
@@ -193,8 +199,8 @@ class Attempt:
         if response is not None:
             gate.successes += 1
         gate.leave(self._permit, spend.input + spend.output if spend.calls else None, pause)
-        if shared_limit and self._sent_at is not None:
-            shared_limit.refund(max(0, self._worst_tokens - spend.input - spend.output))
+        if shared_limit and self._report_tokens:
+            self._report_tokens(spend.input + spend.output)
             if pause:
                 shared_limit.pause(pause)
 
