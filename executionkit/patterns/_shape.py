@@ -73,7 +73,7 @@ def _read_schema(schema: object) -> tuple[dict[str, Any] | None, Callable[[Any],
     return plain(schema), checked
 
 
-def _read_type(kind: object) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+def _read_type(kind: Any) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     import pydantic
 
     advice = "schema must be a type that pydantic takes, such as a model, or a JSON Schema dict"
