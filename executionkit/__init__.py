@@ -15,7 +15,7 @@ from .engine.journal.handle import Journal
 from .engine.messages import assistant_message, system_message, tool_message, user_message
 from .engine.retry import DEFAULT_RETRY, RetryConfig
 from .engine.scopes import Scope, scope
-from .engine.streaming import checked_stream, stream
+from .engine.streaming import CallStream, RunStream, checked_stream, stream
 from .engine.tasks import fan_out
 from .errors import (
     ApprovalDeniedError,
@@ -36,7 +36,7 @@ from .errors import (
 )
 from .kit import Kit
 from .observability import TraceCallback, TraceEvent
-from .patterns.batch import batch, iter_batch
+from .patterns.batch import BatchStream, batch, iter_batch
 from .patterns.best_of import best_of
 from .patterns.cascade import cascade
 from .patterns.complete import complete
@@ -81,10 +81,12 @@ __all__ = [
     "ApprovalGate",
     "ApprovalRequest",
     "ApprovalTimeoutError",
+    "BatchStream",
     "Budget",
     "BudgetExhaustedError",
     "BudgetLease",
     "BudgetLike",
+    "CallStream",
     "ConsensusFailedError",
     "ContextLengthError",
     "CostTracker",
@@ -111,6 +113,7 @@ __all__ = [
     "RateLimitError",
     "RefusalError",
     "RetryConfig",
+    "RunStream",
     "Scope",
     "SharedBudget",
     "SharedRateLimit",

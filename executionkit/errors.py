@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._frozen import picklable
@@ -49,9 +49,11 @@ class ExecutionKitError(Exception):
         self.cost = cost or TokenUsage()
         self.metadata = dict(metadata or {})
         self.partial = partial
+        # Reads `cost` again, for an error that is raised while other calls are still in flight.
+        self._recount: Callable[[], TokenUsage] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args, picklable(vars(self))
+        return type(self), self.args, picklable({**vars(self), "_recount": None})
 
 
 class LLMError(ExecutionKitError):

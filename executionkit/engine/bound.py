@@ -23,7 +23,12 @@ def input_bound(messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any
     size = PER_REQUEST + sum(map(_message_size, messages))
     if options.get("tools") or options.get("response_format"):
         size += HIDDEN_PROMPT
-    return size + sum(_size(v) for v in options.values() if isinstance(v, str | list | Mapping))
+    return size + fields_bound(options)
+
+
+def fields_bound(fields: Mapping[str, Any]) -> int:
+    """Any field with text in it may end up in the prompt."""
+    return sum(_size(v) for v in fields.values() if v and isinstance(v, str | list | Mapping))
 
 
 def schema_bound(options: Mapping[str, Any]) -> int:

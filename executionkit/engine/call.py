@@ -87,7 +87,7 @@ async def make_call(request: Request) -> LLMResponse:
         return await _Call(request, loop).run(record)
     except ExecutionKitError as error:
         if request.tracker is not None:
-            error.cost = request.tracker.to_usage()
+            error.cost, error._recount = request.tracker.to_usage(), request.tracker.to_usage
         raise
     finally:
         for channel in request.frame.reading:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..observability import TraceCallback
 from ..provider import DEFAULT_MAX_TOKENS, LLMProvider, Router, check_provider
 from ..tools import tool_schema
 from ..types import Budget
-from .bound import input_bound, schema_bound
+from .bound import fields_bound, input_bound, schema_bound
 from .context import FRAME, Span
 from .ledger import Cap, Claim
 from .messages import copy_messages
@@ -30,6 +31,7 @@ _REFUSED = {
     "model": "Make a provider for that model, so that its price is known.",
     "stream": "Use checked_stream or stream.",
 }
+_ORIGIN = re.compile(r"(https?://)(?:[^/?#]*@)?([^/?#]+)")
 
 
 class Request:
@@ -84,7 +86,13 @@ class Request:
 
     @staticmethod
     def describe(provider: LLMProvider) -> dict[str, Any]:
-        return {"model": getattr(provider, "model", None), "provider": type(provider).__name__}
+        # Only the scheme, host and port: the rest of a URL may hold a key.
+        url = _ORIGIN.match(str(getattr(provider, "base_url", "")))
+        return {
+            "model": getattr(provider, "model", None),
+            "provider": type(provider).__name__,
+            "origin": url[1] + url[2] if url else None,
+        }
 
     def max_tokens_for(self, provider: LLMProvider) -> int:
         wanted = self.options["max_tokens"] or getattr(provider, "default_max_tokens", None)
@@ -95,6 +103,8 @@ class Request:
         count_tokens = getattr(provider, "count_tokens", None)
         if count_tokens is None:
             bound = input_bound(self.messages, self.options)
+            if extra_body := getattr(provider, "extra_body", None):
+                bound += fields_bound(extra_body)
         else:
             bound = await call_inline(count_tokens, self.messages, self.options["tools"])
             check_int("What count_tokens returns", bound, 0)

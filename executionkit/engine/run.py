@@ -130,7 +130,7 @@ class PatternRun:
         own = hasattr(error, "cost") or hasattr(error, "partial")
         if own and not isinstance(getattr(error, "cost", None), TokenUsage):
             return
-        vars(error)["cost"] = self.cost
+        vars(error).update(cost=self.cost, _recount=None)
         vars(error).setdefault("partial", None)
         if self.partial and (achieved := self.partial()) is not None:
             keep_partial(error, achieved)

@@ -87,6 +87,8 @@ async def fan_out(
         await run_branches(calls, max_concurrency, results)
     except ExecutionKitError as error:
         keep_partial(error, results)
+        if error._recount:
+            error.cost = error._recount()
         raise
     return results
 

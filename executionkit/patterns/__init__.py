@@ -1,5 +1,6 @@
 """The patterns: one algorithm a module, with no retry or accounting code."""
 
+from .batch import batch, iter_batch
 from .best_of import best_of
 from .cascade import cascade
 from .complete import complete
@@ -10,10 +11,12 @@ from .refine_loop import refine_loop
 from .structured import structured
 
 __all__ = [
+    "batch",
     "best_of",
     "cascade",
     "complete",
     "consensus",
+    "iter_batch",
     "map_reduce",
     "react_loop",
     "refine_loop",

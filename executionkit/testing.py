@@ -1,0 +1,253 @@
+"""The contract that every pattern keeps, as checks that yours can be run through."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from .backends.mock import MockProvider
+from .cost import CostTracker
+from .engine.journal.handle import Journal
+from .engine.retry import RetryConfig
+from .engine.scopes import scope
+from .errors import BudgetExhaustedError, ExecutionKitError, PermanentError, ProviderError
+from .observability import TraceEvent
+from .types import Budget, LLMResponse, PatternResult, Price, TokenUsage
+
+__all__ = ["CHECKS", "Contract"]
+
+_PRICE = Price(1, 2)
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What a pattern promises about one example run. The checks need no network.
+
+    Attributes:
+        run: `(provider, **options)`, which calls the pattern and passes the options on. They
+            are `max_tokens`, `max_cost`, `retry`, `trace`, and those of `bad_arguments`.
+        calls: The number of calls that the run makes.
+        reply: The model's answer: text, an `LLMResponse`, or a function of the messages that
+            gives one. It must not depend on the order of the calls.
+        max_concurrency: The most calls in flight at once.
+        metadata: Keys that the result has, besides `termination_reason`.
+        bad_arguments: Sets of options that must be refused before any call.
+    """
+
+    run: Callable[..., Awaitable[PatternResult[Any]]]
+    _: KW_ONLY
+    calls: int
+    reply: str | LLMResponse | Callable[[list[dict[str, Any]]], str | LLMResponse] = "an answer"
+    max_concurrency: int = 1
+    metadata: Collection[str] = ()
+    bad_arguments: Sequence[Mapping[str, Any]] = ()
+
+    async def check(self, name: str | None = None) -> None:
+        """Run one of `CHECKS`, or all of them.
+
+        Raises:
+            AssertionError: The pattern broke the contract. The message says how.
+        """
+        if name is not None and name not in CHECKS:
+            raise ValueError(f"There is no check named {name!r}. They are: {', '.join(CHECKS)}.")
+        for each in [name] if name else CHECKS:
+            await _CHECKS[each](self)
+
+
+class _Trial:
+    """One run, on a model that keeps its own bill. `upset` may spoil its calls, numbered from 1."""
+
+    def __init__(
+        self, contract: Contract, upset: Callable[[int, _Trial], object] = lambda *_: None
+    ) -> None:
+        self._contract, self._upset = contract, upset
+        self._model = MockProvider([contract.reply])
+        self.model, self.price, self.supports_tools = "mock", _PRICE, True
+        self.bill = CostTracker()
+        self.limits: list[int] = []
+        self.in_flight = self.peak = 0
+
+    async def complete(self, messages: Sequence[dict[str, Any]], **options: Any) -> LLMResponse:
+        self.bill.reserve_call()
+        self.limits.append(options["max_tokens"])
+        self.in_flight += 1
+        self.peak = max(self.peak, self.in_flight)
+        try:
+            upset = self._upset(len(self.limits), self)
+            for _ in range(20):  # Long enough for every other branch to start its call.
+                await asyncio.sleep(0)
+        finally:
+            self.in_flight -= 1
+        if isinstance(upset, Exception):
+            raise upset
+        response = await self._model.complete(messages, **options)
+        if not response.usage:
+            response = dataclasses.replace(response, usage={"input_tokens": 1, "output_tokens": 1})
+        self.bill.record(response, price=_PRICE)
+        return dataclasses.replace(response, finish_reason="length") if upset == "cut" else response
+
+    async def go(
+        self, around: Budget | None = None, journal: Journal | None = None, **options: Any
+    ) -> _Trial:
+        async def run() -> PatternResult[Any]:
+            return await self._contract.run(self, **{"retry": RetryConfig(base_delay=0), **options})
+
+        before = asyncio.all_tasks()
+        with scope(around, journal=journal) as self.scope:
+            self.task = asyncio.create_task(run())
+        [self.ending] = await asyncio.gather(self.task, return_exceptions=True)
+        _expect(asyncio.all_tasks() <= before, "It left a task running. Use fan_out.")
+        _expect(self.scope.reserved == TokenUsage(), "It left a call in flight.")
+        return self
+
+    @property
+    def result(self) -> PatternResult[Any]:
+        if isinstance(self.ending, BaseException):
+            raise AssertionError(f"It raised {self.ending!r}.") from self.ending
+        _expect(isinstance(self.ending, PatternResult), "It did not return a PatternResult.")
+        return self.ending
+
+    def expect_error(self, kind: type[BaseException] | tuple[type, ...], when: str) -> None:
+        _expect(isinstance(self.ending, kind), f"{when}, it gave {self.ending!r:.200}.")
+
+    def expect_exact_cost(self) -> None:
+        billed, cost = self.bill.to_usage(), getattr(self.ending, "cost", None)
+        _expect(self.scope.usage == billed, "It made a call outside checked_complete.")
+        _expect(cost == billed, f"It reported a cost of ({cost}), but was billed ({billed}).")
+
+
+def _expect(condition: object, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+async def _usage(contract: Contract) -> None:
+    trial = await _Trial(contract).go(max_tokens=999)
+    calls = trial.result.cost.llm_calls
+    trial.expect_exact_cost()
+    _expect(calls == contract.calls, f"It made {calls} calls, not {contract.calls}.")
+    _expect(max(trial.limits) <= 999, "It did not pass max_tokens on.")
+
+
+async def _bad_arguments(contract: Contract) -> None:
+    for options in ({"max_tokens": 0}, {"max_cost": 5}, {"retry": 3}, *contract.bad_arguments):
+        trial = await _Trial(contract).go(**options)
+        trial.expect_error((TypeError, ValueError), f"With {options}")
+        _expect(not trial.limits, f"It made a call before refusing {options}.")
+
+
+async def _retry(contract: Contract) -> None:
+    trial = await _Trial(contract, lambda n, _: n == 1 and ProviderError("Busy.", status=503)).go()
+    _expect(trial.result.cost.llm_calls == contract.calls + 1, "It did not retry exactly once.")
+    trial.expect_exact_cost()
+
+
+def _failing_from(first: int) -> Callable[[int, _Trial], object]:
+    return lambda number, _: number >= first and PermanentError("Bad key.", status=401)
+
+
+async def _partial_cost(contract: Contract) -> None:
+    for first in range(1, contract.calls + 1):
+        trial = await _Trial(contract, _failing_from(first)).go()
+        allowed = ExecutionKitError if first == 1 else (ExecutionKitError, PatternResult)
+        trial.expect_error(allowed, f"With the provider failing from call {first}")
+        trial.expect_exact_cost()
+
+
+async def _under_budget(contract: Contract, measure: str, limit: int) -> None:
+    budget = Budget(**{measure: limit})
+    ways: list[dict[str, Any]] = [{"max_cost": budget}, {"around": budget}]
+    for options in ways:
+        trial = await _Trial(contract).go(**options)
+        billed = getattr(trial.bill.to_usage(), measure)
+        _expect(billed <= limit, f"It was billed {billed} {measure} under {budget}.")
+        trial.expect_error(BudgetExhaustedError, f"Under {budget}")
+        trial.expect_exact_cost()
+
+
+async def _call_budget(contract: Contract) -> None:
+    for limit in range(contract.calls):
+        await _under_budget(contract, "llm_calls", limit)
+    enough = await _Trial(contract).go(max_cost=Budget(llm_calls=contract.calls))
+    _expect(enough.result.cost.llm_calls == contract.calls, "A budget that suffices changed it.")
+
+
+async def _token_budget(contract: Contract) -> None:
+    needed = (await _Trial(contract).go()).result.cost.output_tokens
+    await _under_budget(contract, "output_tokens", needed // 2)
+
+
+async def _concurrency(contract: Contract) -> None:
+    trial = await _Trial(contract).go()
+    most = contract.max_concurrency
+    _expect(trial.result and trial.peak <= most, f"It ran {trial.peak} calls at once, not {most}.")
+
+
+def _cancelling_at(number: int) -> Callable[[int, _Trial], object]:
+    return lambda each, trial: each == number and trial.task.cancel()
+
+
+async def _cancellation(contract: Contract) -> None:
+    for number in range(1, contract.calls + 1):
+        trial = await _Trial(contract, _cancelling_at(number)).go()
+        trial.expect_error(asyncio.CancelledError, f"Cancelled during call {number}")
+        counted = trial.scope.usage.llm_calls
+        _expect(counted == len(trial.limits), f"{counted} calls were counted, not those sent.")
+
+
+async def _truncation(contract: Contract) -> None:
+    trial = await _Trial(contract, lambda *_: "cut").go()
+    if isinstance(trial.ending, PatternResult):
+        whole = (await _Trial(contract).go()).result
+        _expect(trial.result.value != whole.value, "It gave a cut reply as its value.")
+    else:
+        trial.expect_error(ExecutionKitError, "With every reply cut")
+    trial.expect_exact_cost()
+
+
+async def _metadata(contract: Contract) -> None:
+    events: list[TraceEvent] = []
+    result = (await _Trial(contract).go(trace=events.append)).result
+    missing = {"termination_reason", *contract.metadata} - result.metadata.keys()
+    _expect(not missing, f"Its metadata lacks {sorted(missing)}.")
+    heard = sum(event.kind == "llm_call_end" for event in events)
+    _expect(heard == contract.calls, f"Its trace heard {heard} of {contract.calls} calls.")
+
+
+async def _resume(contract: Contract) -> None:
+    whole = (await _Trial(contract).go()).result
+    with tempfile.TemporaryDirectory() as folder, Journal(os.path.join(folder, "j")) as journal:
+        half = Budget(llm_calls=contract.calls // 2)
+        trials = [await _Trial(contract).go(cap, journal) for cap in (half, None, None)]
+    sent = [len(trial.limits) for trial in trials]
+    _expect(sent[0] + sent[1] == contract.calls and not sent[2], f"Three runs sent {sent} calls.")
+    for resumed in (trial.result for trial in trials[1:]):
+        same = (resumed.value, resumed.score, resumed.cost) == (
+            whole.value,
+            whole.score,
+            whole.cost,
+        )
+        _expect(same, f"Resumed, it gave {resumed!r:.200}, and not {whole!r:.200}.")
+
+
+_CHECKS = {
+    "usage": _usage,
+    "bad_arguments": _bad_arguments,
+    "retry": _retry,
+    "partial_cost": _partial_cost,
+    "call_budget": _call_budget,
+    "token_budget": _token_budget,
+    "concurrency": _concurrency,
+    "cancellation": _cancellation,
+    "truncation": _truncation,
+    "metadata": _metadata,
+    "resume": _resume,
+}
+
+CHECKS: tuple[str, ...] = tuple(_CHECKS)
+"""The names of the checks, to parametrize a test with."""

@@ -1,0 +1,198 @@
+"""Every pattern keeps the contract, and the contract catches a pattern that does not."""
+
+import asyncio
+import itertools
+from functools import partial
+
+import pytest
+
+import executionkit as ek
+from executionkit import patterns
+from executionkit.testing import CHECKS, Contract
+from tests.support import asks
+
+
+def with_prompt(pattern, **defaults):
+    return lambda provider, **options: pattern(provider, "q", **{**defaults, **options})
+
+
+def judged(messages):
+    return "Feedback: shorter\nScore: 5" if messages[0]["role"] == "system" else "a draft"
+
+
+def uses_tool(messages):
+    return asks(("ping", {}), output_tokens=1) if len(messages) < 4 else "an answer"
+
+
+def repaired(messages):
+    return '{"a": 1}' if any(each["role"] == "assistant" for each in messages) else "no JSON here"
+
+
+async def ping():
+    return "pong"
+
+
+CONTRACTS = {
+    "batch": Contract(
+        lambda provider, **options: ek.batch(
+            provider, list("abcab"), **{"max_concurrency": 2, **options}
+        ),
+        calls=5,
+        max_concurrency=2,
+        metadata=["succeeded", "failed"],
+        bad_arguments=[{"max_concurrency": 0}, {"on_error": "skip"}],
+    ),
+    "best_of": Contract(
+        with_prompt(ek.best_of, num_samples=3),
+        calls=6,
+        reply=judged,
+        max_concurrency=3,
+        bad_arguments=[{"num_samples": 0}, {"target_score": 2}, {"evaluator": 1}],
+    ),
+    "cascade": Contract(
+        lambda provider, **options: ek.cascade(
+            [provider] * 2, "q", **{"accept": lambda value: False, **options}
+        ),
+        calls=4,
+        max_concurrency=3,
+        metadata=["tier", "tier_costs"],
+        bad_arguments=[{"num_samples": 0}, {"samplers": []}],
+    ),
+    "complete": Contract(with_prompt(ek.complete), calls=1, bad_arguments=[{"temperature": -1}]),
+    "consensus": Contract(
+        with_prompt(ek.consensus, max_concurrency=2),
+        calls=5,
+        max_concurrency=2,
+        metadata=[
+            "answer",
+            "votes",
+            "samples",
+            "agreement_ratio",
+            "unique_responses",
+            "tie_count",
+            "failed_samples",
+        ],
+        bad_arguments=[{"num_samples": 0}, {"strategy": "most"}, {"confidence": 2}],
+    ),
+    "map_reduce": Contract(
+        lambda provider, **options: ek.map_reduce(
+            provider,
+            list("abc"),
+            **{
+                "map_prompt_template": "{item}",
+                "reduce_prompt_template": "{mapped_outputs}",
+                "max_concurrency": 2,
+                **options,
+            },
+        ),
+        calls=4,
+        max_concurrency=2,
+        metadata=["map_count", "reduce_calls", "total_calls", "mapped"],
+        bad_arguments=[{"map_prompt_template": "no field"}],
+    ),
+    "pipe": Contract(
+        lambda provider, **options: ek.pipe(
+            provider, "q", ek.complete, partial(ek.consensus, num_samples=2), **options
+        ),
+        calls=3,
+        max_concurrency=2,
+        metadata=["step_count", "step_metadata", "step_costs"],
+        bad_arguments=[{"nobody_takes_this": 1}],
+    ),
+    "react_loop": Contract(
+        with_prompt(ek.react_loop, tools=[ping], max_rounds=3),
+        calls=3,
+        reply=uses_tool,
+        metadata=[
+            "rounds",
+            "tool_calls_made",
+            "rejected_tool_calls",
+            "truncated_responses",
+            "truncated_observations",
+            "messages_trimmed",
+            "summarized",
+            "messages",
+        ],
+        bad_arguments=[{"max_rounds": 0}, {"tool_timeout": 0}],
+    ),
+    "refine_loop": Contract(
+        with_prompt(ek.refine_loop, max_iterations=1),
+        calls=4,
+        reply=judged,
+        metadata=["iterations", "converged", "score_history"],
+        bad_arguments=[{"target_score": 9}, {"patience": 0}],
+    ),
+    "structured": Contract(
+        with_prompt(ek.structured, schema=dict[str, int]),
+        calls=2,
+        reply=repaired,
+        metadata=["parse_attempts", "repair_attempts", "validated"],
+        bad_arguments=[{"max_retries": -1}, {"schema": {"type": "thing"}}],
+    ),
+}
+
+
+def test_every_pattern_has_a_contract():
+    assert set(CONTRACTS) == {*patterns.__all__, "pipe"} - {"iter_batch"}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("pattern", CONTRACTS)
+async def test_pattern_keeps_the_contract(pattern, check):
+    await CONTRACTS[pattern].check(check)
+
+
+def users_pattern(fault=None):
+    """Three samples on public names alone, with one thing done wrong."""
+    runs = itertools.count()
+
+    async def pattern(provider, *, max_tokens=None, max_cost=None, retry=None, trace=None):
+        tracker = ek.CostTracker()
+        messages = [ek.user_message(f"run {next(runs)}" if fault == "resume" else "q")]
+        if fault == "bad_arguments":
+            await ek.complete(provider, "too soon")
+        if fault == "retry":
+            retry = ek.RetryConfig(max_retries=0)
+        if fault in ("call_budget", "token_budget"):
+            max_cost = None
+
+        async def sample():
+            try:
+                reply = await ek.checked_complete(
+                    provider, messages, tracker, max_cost, retry, trace, max_tokens=max_tokens
+                )
+            except asyncio.CancelledError:
+                if fault != "cancellation":
+                    raise
+                return "swallowed"
+            if reply.was_truncated and fault != "truncation":
+                raise ek.PatternError("Cut.")
+            return reply.content
+
+        try:
+            bound = 3 if fault == "concurrency" else 2
+            texts = [await sample()] + await ek.fan_out([sample] * 3, max_concurrency=bound)
+        except ek.PatternError as error:
+            error.cost = tracker.to_usage()
+            raise
+        except ek.LLMError as error:
+            if fault == "partial_cost":
+                raise ek.PatternError("It failed.") from error
+            raise
+        cost = ek.TokenUsage(llm_calls=4) if fault == "usage" else tracker.to_usage()
+        metadata = {} if fault == "metadata" else {"termination_reason": "natural"}
+        return ek.PatternResult(texts[0], cost=cost, metadata=metadata)
+
+    return Contract(pattern, calls=4, max_concurrency=2)
+
+
+async def test_a_pattern_on_public_names_keeps_the_contract():
+    await users_pattern().check()
+    with pytest.raises(ValueError, match="no check named"):
+        await users_pattern().check("speed")
+
+
+@pytest.mark.parametrize("check", CHECKS)
+async def test_each_check_catches_its_fault(check):
+    with pytest.raises(AssertionError):
+        await users_pattern(fault=check).check(check)

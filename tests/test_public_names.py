@@ -1,0 +1,70 @@
+"""A released name stays for good, so adding one must change this file."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+import executionkit
+
+EXPORTS = {
+    "executionkit": """
+        AnthropicProvider ApprovalDecision ApprovalDeniedError ApprovalGate ApprovalRequest
+        ApprovalTimeoutError BatchStream Budget BudgetExhaustedError BudgetLease BudgetLike
+        CallStream ConsensusFailedError ContextLengthError CostTracker DEFAULT_RETRY
+        ExecutionKitError FallbackProvider Journal JournalError Kit LLMError LLMProvider
+        LLMResponse LocalProvider MaxIterationsError MockProvider Outcome PatternError
+        PatternResult PermanentError Price Provider ProviderError RateLimit RateLimitError
+        RefusalError RetryConfig RunStream Scope SharedBudget SharedRateLimit
+        StreamingProvider TerminationReason TokenUsage Tool ToolCall ToolCallingProvider
+        ToolError TraceCallback TraceEvent VotingStrategy assistant_message batch batch_sync
+        best_of best_of_sync cascade cascade_sync checked_complete checked_stream complete
+        complete_sync consensus consensus_sync extract_json fan_out get_provider iter_batch
+        map_reduce map_reduce_sync pipe pipe_sync react_loop react_loop_sync refine_loop
+        refine_loop_sync run_sync scope stream structured structured_sync system_message
+        tool tool_message user_message
+    """,
+    "executionkit.answers": "after boxed choice final_number json_field label normalized",
+    "executionkit.patterns.base": "checked_complete checked_stream",
+    "executionkit.testing": "CHECKS Contract",
+}
+OTHER_PATHS = {
+    "cost": "CostTracker",
+    "engine": "assistant_message system_message tool_message user_message",
+    "engine.messages": "assistant_message system_message tool_message user_message",
+    "engine.retry": "RetryConfig",
+    "observability": "TraceCallback",
+    "patterns": """
+        batch best_of cascade complete consensus iter_batch map_reduce react_loop refine_loop
+        structured
+    """,
+    "provider": "LLMProvider",
+    "types": "PatternResult TokenUsage",
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_module_exports_exactly_its_public_names(name):
+    module = importlib.import_module(name)
+    assert module.__all__ == EXPORTS[name].split()
+    assert all(hasattr(module, each) for each in module.__all__)
+
+
+@pytest.mark.parametrize("path", OTHER_PATHS)
+def test_the_other_public_paths_give_the_same_objects(path):
+    module = importlib.import_module(f"executionkit.{path}")
+    for name in OTHER_PATHS[path].split():
+        assert getattr(module, name) is getattr(executionkit, name)
+
+
+def test_importing_the_package_loads_no_other_library():
+    script = """
+import sys
+before = set(sys.modules)
+import executionkit
+new = {name.partition(".")[0] for name in set(sys.modules) - before}
+print(*sorted(new - sys.stdlib_module_names | new & {"sqlite3"}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["executionkit"]
