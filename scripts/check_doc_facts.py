@@ -1,0 +1,114 @@
+"""Check that the docs and the code say the same things. Exits with 1, listing what differs."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import executionkit
+from executionkit import patterns
+
+PATTERN_SLUGS = {
+    "batch": "batch",
+    "best_of": "best-of",
+    "cascade": "cascade",
+    "complete": "complete",
+    "consensus": "consensus",
+    "map_reduce": "map-reduce",
+    "pipe": "pipe",
+    "react_loop": "react-loop",
+    "refine_loop": "refine-loop",
+    "structured": "structured",
+}
+COMMON = ("system", "max_tokens", "max_cost", "retry", "trace")
+ROOT = Path(__file__).parents[1]
+
+
+def problems(root: Path = ROOT) -> Iterator[str]:
+    exported = {name: getattr(patterns, name) for name in patterns.__all__}
+    in_code = {name for name, each in exported.items() if inspect.iscoroutinefunction(each)}
+    for name in sorted((in_code | {"pipe"}) ^ PATTERN_SLUGS.keys()):
+        yield f"{name} is in only one of PATTERN_SLUGS and executionkit.patterns.__all__."
+    for name, slug in PATTERN_SLUGS.items():
+        if name in executionkit.__all__:
+            yield from _check_listings(root, name, slug)
+            yield from _check_code(name, getattr(executionkit, name))
+            yield from _check_defaults(root, slug, getattr(executionkit, name))
+        else:
+            yield f"{name} is not exported from executionkit."
+    reference = "".join(_read(page) for page in (root / "docs").rglob("*.md"))
+    for name in executionkit.__all__:
+        twin = name.removesuffix("_sync") in PATTERN_SLUGS and name.endswith("_sync")
+        if not twin and f"::: executionkit.{name}\n" not in reference:
+            yield f"No page has the API entry ::: executionkit.{name}."
+    for module in sorted((root / "executionkit").rglob("*.py")):
+        for node in ast.parse(_read(module)).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+                names = ast.literal_eval(node.value)
+                if names != sorted(set(names)):
+                    yield f"__all__ is out of order in {module.relative_to(root)}."
+
+
+def _check_listings(root: Path, name: str, slug: str) -> Iterator[str]:
+    expected = {
+        f"docs/patterns/{slug}.md": f"::: executionkit.{name}\n",
+        "README.md": f"| [`{name}`](docs/patterns/{slug}.md) |",
+        "docs/patterns/index.md": f"| [`{name}`]({slug}.md) |",
+        "docs/api/index.md": f"| [`{name}`][executionkit.{name}] | `{name}_sync` |",
+        "mkdocs.yml": f"- {name}: patterns/{slug}.md",
+    }
+    for file, text in expected.items():
+        if text not in _read(root / file):
+            yield f"{file} lacks: {text.strip()}"
+
+
+def _check_code(name: str, pattern: Callable[..., Any]) -> Iterator[str]:
+    twin = getattr(executionkit, f"{name}_sync", None)
+    if f"{name}_sync" not in executionkit.__all__ or getattr(twin, "__wrapped__", 0) is not pattern:
+        yield f"{name} has no sync twin exported from executionkit."
+    parameters = inspect.signature(pattern).parameters
+    for each in {*COMMON, "temperature"} - parameters.keys():
+        yield f"{name} does not take {each}."
+    for each in parameters:
+        if not re.search(rf"^\s+\**{each}: ", pattern.__doc__ or "", re.MULTILINE):
+            yield f"The docstring of {name} does not describe {each}."
+
+
+def _check_defaults(root: Path, slug: str, pattern: Callable[..., Any]) -> Iterator[str]:
+    documented = _table(root / "docs/patterns/index.md", "Common parameters")
+    documented |= _table(root / f"docs/patterns/{slug}.md", "Parameters")
+    for name, parameter in inspect.signature(pattern).parameters.items():
+        stated, actual = documented.pop(name, None), _default(parameter)
+        if stated != actual and (stated is not None or name not in ("provider", "prompt")):
+            yield f"docs/patterns/{slug}.md must give `{actual}` for {name}, not {stated}."
+    for name in documented:
+        yield f"docs/patterns/{slug}.md describes {name}, which is no parameter."
+
+
+def _default(parameter: inspect.Parameter) -> str:
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        return ""
+    if parameter.default is parameter.empty:
+        return "required"
+    return getattr(parameter.default, "__name__", repr(parameter.default).replace("'", '"'))
+
+
+def _table(page: Path, heading: str) -> dict[str, str]:
+    """Each parameter's default, from the table under a heading."""
+    section = _read(page).partition(f"\n## {heading}\n")[2].partition("\n#")[0]
+    return dict(re.findall(r"^\| `\**(\w+)` \| ?`?([^|`]*?)`? \|", section, re.MULTILINE))
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8") if path.exists() else ""
+
+
+if __name__ == "__main__":
+    found = list(problems())
+    print("\n".join(found) or "The docs and the code agree.")
+    sys.exit(bool(found))

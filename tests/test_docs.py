@@ -1,0 +1,114 @@
+"""Every Python block in the manual runs, as does every example, and the stated facts are true."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scripts import check_doc_facts
+from tests import services
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
+BLOCK = re.compile(
+    r"(?:<!-- needs: (?P<needs>\w+) -->\n+)?```python\n(?P<code>.*?)^```\n"
+    r"(?:\n?```text\n(?P<output>.*?)^```\n)?",
+    re.DOTALL | re.MULTILINE,
+)
+# Providers are made and priced for real, but nothing leaves the process.
+STAND_IN_VENDOR = """
+import executionkit
+for kind in (executionkit.Provider, executionkit.AnthropicProvider):
+    mock = executionkit.MockProvider(["Billing"])
+    kind.complete, kind.stream = mock.complete, mock.stream
+"""
+SERVERS = {
+    "redis": (services.redis_server, "redis://localhost:6379"),
+    "temporal": (services.temporal_server, "localhost:7233"),
+}
+# Each has a test of its own, since it needs a real model or serves until it is stopped.
+TESTED_ELSEWHERE = {"quickstart.py", "chat_server.py"}
+
+
+def blocks():
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        found = list(BLOCK.finditer(text))
+        assert len(found) == text.count("```py"), f"{page} has a block that would not be run."
+        for block in found:
+            line = text.count("\n", 0, block.start()) + 1
+            marks = [pytest.mark.integration] * (block["needs"] not in (None, "vendor"))
+            yield pytest.param(block, id=f"{page.relative_to(ROOT)}:{line}", marks=marks)
+
+
+def run(script, folder):
+    environment = {k: v for k, v in os.environ.items() if not k.endswith(("_API_KEY", "_URL"))}
+    environment.update(OPENAI_API_KEY="test-key", ANTHROPIC_API_KEY="test-key")
+    command = [sys.executable, script]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("block", list(blocks()))
+def test_a_block_runs_and_prints_what_its_page_says(block, tmp_path):
+    code, needs = block["code"], block["needs"]
+    assert needs in (None, "vendor", "local", *SERVERS)
+    if needs == "local" and not importlib.util.find_spec("mistralrs"):
+        pytest.skip("needs the local extra")
+    with contextlib.ExitStack() as stack:
+        for start, address in SERVERS.values():
+            if address in code:
+                code = code.replace(address, stack.enter_context(start()).url)
+        (tmp_path / "block.py").write_text(STAND_IN_VENDOR * bool(needs) + code, encoding="utf-8")
+        printed = run("block.py", tmp_path)
+    assert block["output"] in (None, printed), printed
+
+
+@pytest.mark.parametrize(
+    "name", sorted({each.name for each in ROOT.glob("examples/*.py")} - TESTED_ELSEWHERE)
+)
+def test_an_example_runs_with_no_key(name, tmp_path):
+    assert run(ROOT / "examples" / name, tmp_path).strip()
+
+
+def test_the_docs_and_the_code_agree():
+    assert list(check_doc_facts.problems()) == []
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "complaint"),
+    [
+        ("docs/patterns/pipe.md", "::: executionkit.pipe", "", "pipe.md lacks"),
+        ("README.md", "[`batch`]", "[`bulk`]", "README.md lacks"),
+        ("docs/patterns/index.md", "(cascade.md)", "(x.md)", "index.md lacks"),
+        ("docs/api/index.md", "`pipe_sync`", "", "api/index.md lacks"),
+        ("mkdocs.yml", "- best_of:", "- best:", "mkdocs.yml lacks"),
+        ("docs/api/core.md", "::: executionkit.Kit\n", "", "API entry"),
+        ("docs/patterns/batch.md", "`32`", "`64`", "`32` for max_concurrency"),
+        ("docs/patterns/batch.md", "| `progress`", "| `bar`", "no parameter"),
+        ("executionkit/errors.py", '"ApprovalDeniedError",', '"Z",', "out of order"),
+    ],
+)
+def test_the_fact_check_notices_drift(file, old, new, complaint, tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    (tmp_path / "executionkit").mkdir()
+    for each in {"README.md", "mkdocs.yml", file}:
+        text = (ROOT / each).read_text(encoding="utf-8")
+        (tmp_path / each).write_text(text.replace(old, new) if each == file else text, "utf-8")
+    assert complaint in "\n".join(check_doc_facts.problems(tmp_path))
+
+
+def test_the_fact_check_notices_a_missing_slug_or_twin(monkeypatch):
+    monkeypatch.delitem(check_doc_facts.PATTERN_SLUGS, "cascade")
+    monkeypatch.setattr("executionkit.pipe_sync", len)
+    found = "\n".join(check_doc_facts.problems())
+    assert "cascade is in only one" in found
+    assert "pipe has no sync twin" in found
