@@ -275,6 +275,11 @@ class PatternResult(Frozen, Generic[T_co]):
     def __str__(self) -> str:
         return str(self.value)
 
+    def _repr_html_(self) -> str:
+        from ._notebook import render
+
+        return render(self.value, self.score, str(self.cost), self.metadata)
+
 
 @dataclass(frozen=True)
 class Outcome(Frozen, Generic[T_co]):

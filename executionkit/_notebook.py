@@ -1,0 +1,113 @@
+"""How a `PatternResult` looks in a notebook.
+
+Styles are inline and the charts are plain boxes, since notebooks strip style sheets and SVG from
+output that they do not trust. Colours come from the page's text, so that any theme works.
+"""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard
+
+MAX_CHARS = 10_000
+MAX_LINES = 10
+MAX_COLUMNS = 24
+
+_CARD = (
+    "max-width:46em;padding:.8em 1em;border:1px solid #8884;border-radius:8px;text-align:left;"
+    "font:14px/1.45 system-ui,sans-serif"
+)
+_VALUE = (
+    "margin:0;padding:0;max-height:22em;overflow:auto;white-space:pre-wrap;overflow-wrap:anywhere;"
+    "word-break:normal;font:inherit;font-size:15px;color:inherit;background:none"
+)
+_SMALL = "font-size:12px;opacity:.75"
+_BEST, _OTHER = "#4f7cf0", "#8887"
+
+
+def render(value: object, score: float | None, cost: str, metadata: Mapping[str, Any]) -> str:
+    """A card with the value, a chart if the metadata has one, and the cost."""
+    facts = [f"score {score:.2f}"] if _is_number(score) else []
+    facts.append(cost)
+    if "termination_reason" in metadata:
+        facts.append(f"ended: {metadata['termination_reason']}".replace("_", " "))
+    # Without the classes, MathJax would read the text between two dollar signs as a formula.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore" style="{_CARD}">'
+        f'<pre style="{_VALUE}">{_text(_describe(value), MAX_CHARS)}</pre>'
+        + _votes(metadata.get("votes"))
+        + _scores("Score history", metadata.get("score_history"))
+        + _scores("Scores", metadata.get("scores"))
+        + _box(f"margin-top:.8em;{_SMALL}", _text(" · ".join(facts), 400))
+        + "</div>"
+    )
+
+
+def _describe(value: object) -> str:
+    """The value's text. A batch gives a line for each of its first outcomes."""
+    if not (isinstance(value, tuple) and value and hasattr(value[0], "to_record")):
+        return str(value)
+    lines = []
+    for index, each in enumerate(value[:MAX_LINES]):
+        error = getattr(each, "error", None)
+        said = f"{type(error).__name__}: {error}" if error else str(getattr(each, "result", each))
+        lines.append(f"{index}: {_clip(' '.join(said.split()), 200)}")
+    if len(value) > MAX_LINES:
+        lines.append(f"… and {len(value) - MAX_LINES:,} more")
+    return "\n".join(lines)
+
+
+def _votes(votes: object) -> str:
+    if not (isinstance(votes, Mapping) and votes and all(map(_is_number, votes.values()))):
+        return ""
+    ranked = sorted(votes.items(), key=lambda vote: -vote[1])
+    most, rows = ranked[0][1] or 1, []
+    for place, (answer, count) in enumerate(ranked[:MAX_LINES]):
+        label = "width:12em;flex:none;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+        colour = _OTHER if place else _BEST
+        bar = f"width:{count / most * 55:.1f}%;height:12px;border-radius:3px;background:{colour}"
+        cells = _box(label, _text(answer, 80)) + _box(bar) + _box(_SMALL, f"{count:g}")
+        rows.append(_box("display:flex;align-items:center;gap:.6em", cells))
+    if len(ranked) > MAX_LINES:
+        rows.append(_box(_SMALL, f"… and {len(ranked) - MAX_LINES:,} more"))
+    return _heading("Votes") + "".join(rows)
+
+
+def _scores(title: str, scores: object) -> str:
+    """Columns on a scale of 0 to 1. `None` is a sample that was not scored."""
+    if not isinstance(scores, Sequence) or not any(map(_is_number, scores)):
+        return ""
+    if len(scores) > MAX_COLUMNS:
+        title += f", the last {MAX_COLUMNS} of {len(scores):,}"
+    best = scores.index(max(filter(_is_number, scores)))
+    columns = []
+    for index, score in list(enumerate(scores))[-MAX_COLUMNS:]:
+        label, height = (f"{score:.2f}", min(score, 1) * 64) if _is_number(score) else ("-", 0)
+        colour = _BEST if index == best else _OTHER
+        bar = f"height:{height + 1:.0f}px;border-radius:3px 3px 0 0;background:{colour}"
+        cells = _box("font-size:11px;opacity:.75", label) + _box(bar)
+        columns.append(_box("flex:0 1 3em;text-align:center", cells))
+    return _heading(title) + _box("display:flex;align-items:flex-end;gap:4px", "".join(columns))
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
+def _heading(title: str) -> str:
+    return _box(f"margin:.8em 0 .2em;font-weight:600;{_SMALL}", title)
+
+
+def _box(style: str, inside: str = "") -> str:
+    return f'<div style="{style}">{inside}</div>'
+
+
+def _clip(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
+
+
+def _text(value: object, most: int) -> str:
+    # Half of a surrogate pair, which JSON can carry, would stop the notebook from being saved.
+    return html.escape(_clip(str(value), most).encode(errors="backslashreplace").decode())
