@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
+from ._checks import check_type
+from ._frozen import plain
+from .approval import ApprovalGate
 from .compose import pipe
 from .cost import BudgetLike
 from .engine.journal.handle import Journal
+from .engine.messages import copy_messages
 from .engine.retry import RetryConfig
 from .engine.scopes import Scope
+from .engine.turns import Summaries, TurnQueue
 from .observability import TraceCallback
+from .patterns._history import SUMMARY_PREFIX, Summarizer
 from .patterns.complete import complete
 from .patterns.consensus import consensus
 from .patterns.map_reduce import map_reduce
@@ -19,7 +25,8 @@ from .patterns.react_loop import react_loop
 from .patterns.refine_loop import refine_loop
 from .patterns.structured import structured
 from .provider import LLMProvider, check_provider
-from .types import Budget, TokenUsage
+from .tools import ToolLike
+from .types import Budget, PatternResult, TokenUsage
 
 __all__ = ["Kit"]
 
@@ -39,6 +46,24 @@ def _method(
     return method
 
 
+class _TurnOptions(TypedDict, total=False):
+    max_rounds: int
+    max_observation_chars: int
+    tool_timeout: float | None
+    max_tool_calls_per_round: int
+    max_history_messages: int | None
+    summarizer: Summarizer | None
+    approval_gate: ApprovalGate | None
+    redact_trace_args: bool
+    temperature: float | None
+    on_checkpoint: Callable[[int, dict[str, Any]], object] | None
+    system: str | None
+    max_tokens: int | None
+    max_cost: BudgetLike | None
+    retry: RetryConfig | None
+    trace: TraceCallback | None
+
+
 class Kit:
     """Runs patterns on one provider, under one budget. Safe across tasks, threads and loops.
 
@@ -50,7 +75,12 @@ class Kit:
         retry: Used wherever a pattern or call gives none.
         trace: Hears every event.
         journal: Records and replays every call. Its recorded spend counts against `max_cost`.
+        messages: A conversation for `turn` to go on from. It is copied.
         name: Names the budget in errors and events.
+
+    Attributes:
+        messages: The whole conversation, as a JSON-ready list. Between turns, it is yours to
+            save, edit or clear.
     """
 
     def __init__(
@@ -61,10 +91,13 @@ class Kit:
         retry: RetryConfig | None = None,
         trace: TraceCallback | None = None,
         journal: Journal | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
         name: str | None = None,
     ) -> None:
         check_provider(provider)
         self.provider = provider
+        self.messages: list[dict[str, Any]] = plain(copy_messages(messages)) if messages else []
+        self._turns, self._summaries = TurnQueue(), Summaries(SUMMARY_PREFIX)
         self._scope = Scope(max_cost, name=name, trace=trace, retry=retry, journal=journal)
 
     @property
@@ -103,6 +136,44 @@ class Kit:
         """Run any pattern whose first argument is one provider, your own included."""
         with self._scope:
             return await pattern(self.provider, *args, **kwargs)
+
+    async def turn(
+        self, text: str, tools: Iterable[ToolLike] = (), **options: Unpack[_TurnOptions]
+    ) -> PatternResult[str]:
+        """Say something in the Kit's conversation, and get the reply.
+
+        Turns run one at a time, in the order in which they began. One that ends well adds the
+        text, any tool calls and the reply to `messages`; a failed or cancelled one adds nothing.
+        To read the reply as it is written, use `stream(kit.turn(...))`.
+
+        Args:
+            text: The user's message.
+            tools: `Tool`s or typed functions, for this turn.
+            **options: Any of `react_loop`'s, for this turn. `system` is sent and not stored.
+                `max_history_messages` limits what is sent, not what is stored. `summarizer` is
+                given each old message once, however many turns follow.
+
+        Returns:
+            What `react_loop` returns.
+
+        Raises:
+            ExecutionKitError: As from `react_loop`, with the transcript so far in `partial`.
+            RuntimeError: It was called from inside a turn of the same Kit.
+        """
+        check_type("text", text, str, optional=False)
+        if not text.strip():
+            raise ValueError("text is empty. Give the model something to answer.")
+        if unknown := sorted(options.keys() - _TurnOptions.__annotations__.keys()):
+            raise TypeError(f"turn() takes react_loop's options, and {unknown[0]}= is not one.")
+        if (summarizer := options.get("summarizer")) is not None:
+            options["summarizer"] = self._summaries.around(summarizer)
+        async with self._turns.turn():
+            result = await self.react(text, tools, messages=self.messages, **options)
+            transcript = result.metadata["messages"]
+            # The loop adds no user message, so the last one is where this turn begins.
+            start = max(i for i, message in enumerate(transcript) if message["role"] == "user")
+            self.messages += plain(transcript[start:])
+            return result
 
     complete = _method(complete)
     """`complete`, on this Kit."""
