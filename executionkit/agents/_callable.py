@@ -1,0 +1,51 @@
+"""A bare function, dressed as a provider so that the engine can count and retry it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._callbacks import call_off_loop
+from .._checks import check_type
+from .._usage import Counts
+from ..engine.context import FRAME
+from ..engine.scopes import Scope
+from ..engine.tasks import keep_partial
+from ..errors import BudgetExhaustedError
+from ..provider import FLIGHT
+from ..types import LLMResponse
+from ._values import LLMCallable, Message, estimate_tokens
+
+
+class CallableProvider:
+    """Serves one call, so that the function gets the caller's own `Message`s."""
+
+    def __init__(self, function: LLMCallable, agent: str, messages: Sequence[Message]) -> None:
+        self._function, self._messages = function, messages
+        inner = getattr(function, "func", function)  # Through functools.partial.
+        name = getattr(inner, "__qualname__", type(inner).__qualname__)
+        # A journal knows a provider by this, so it must be the same in every process.
+        self.model = f"callable:{agent}:{name}"
+
+    async def complete(self, messages: Sequence[dict[str, Any]], **options: Any) -> LLMResponse:
+        flight = FLIGHT.get()
+        with Scope() as inside:
+            # Its own calls do not stream, or their text would come twice.
+            FRAME.set(FRAME.get()._replace(live=False))
+            try:
+                text = await call_off_loop(self._function, list(self._messages))
+            except BaseException as error:
+                if flight and (inside.usage.llm_calls or isinstance(error, BudgetExhaustedError)):
+                    flight.preparing()  # What it spent was spent through the engine, and counted.
+                    if isinstance(getattr(error, "partial", None), LLMResponse):
+                        keep_partial(error, None)
+                raise
+        check_type("What an agent's llm function returns", text, str, optional=False)
+        if inside.usage.llm_calls:
+            response = LLMResponse(text)
+            # Its tokens are counted already. A usage of zeros would be read as no report.
+            response._set("_counts", Counts(whole=True))
+            return response
+        sent = max(1, sum(estimate_tokens(message.content) for message in self._messages))
+        usage = {"input_tokens": sent, "output_tokens": estimate_tokens(text)}
+        return LLMResponse(text, usage=usage)

@@ -1,0 +1,80 @@
+"""An agent that revises its work until a critic approves."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from .._checks import check_int
+from ..answers import normalized
+from ..patterns._shape import Shape
+from ..types import TerminationReason
+from ._pattern import Pattern
+from ._talk import Member, ask, check_member, decide, paragraphs, quote
+from ._values import Context, Result
+
+_VERDICT = {
+    "type": "object",
+    "properties": {"feedback": {"type": "string"}, "approved": {"type": "boolean"}},
+    "required": ["feedback", "approved"],  # OpenAI enforces no schema with optional fields.
+}
+_ONLY_JSON = re.compile(r"(?:```\w*)?\s*\{.*\}\s*(?:```)?", re.DOTALL)
+
+
+class Reflection(Pattern):
+    """Drafts an answer, and revises it after each review that does not approve it.
+
+    Only `{"approved": true}`, or the one word "approved", approves. Any other prose is feedback.
+    If the last review still rejects, the output is one more revision, unreviewed. Makes at most
+    `2 * max_rounds + 1` calls, plus repairs. The metadata holds `approved`, `rounds` (reviews
+    made) and `feedback`; `termination_reason` is `max_iterations` if there was no approval.
+
+    Args:
+        agent: Writes and revises.
+        critic: Reviews. With `None`, `agent` reviews its own work.
+        max_rounds: The most reviews.
+    """
+
+    pattern_type = "reflection"
+
+    def __init__(self, agent: Member, critic: Member | None = None, max_rounds: int = 3) -> None:
+        check_member("agent", agent)
+        check_member("critic", critic, optional=True)
+        check_int("max_rounds", max_rounds)
+        self._agent, self._max_rounds = agent, max_rounds
+        self._critic = agent if critic is None else critic
+        self._shape = Shape(_VERDICT, constrained=True)
+        self._accepted = Shape({**_VERDICT, "required": ["approved"]}, constrained=False)
+
+    def _members(self) -> Sequence[Member]:
+        return [self._agent, self._critic]
+
+    async def _execute(self, ctx: Context) -> Result:
+        draft = await ask(ctx, self._agent, ctx.task)
+        notes = []
+        for number in range(1, self._max_rounds + 1):
+            shown = paragraphs(f"Task: {ctx.task}", quote("author", draft))
+            aim = "Review this reply. Approve it only if it needs no change; else say what to fix."
+            review = paragraphs(shown, aim)
+            approved, feedback = await decide(ctx, self._critic, review, self._shape, self._read)
+            notes.append(feedback)
+            if approved:
+                break
+            aim = "Revise the author's reply to meet the critic's. Give only the revised answer."
+            prompt = paragraphs(shown, quote("critic", feedback or "Not approved."), aim)
+            draft = await ask(ctx, self._agent, prompt, last=number == self._max_rounds)
+        reason = TerminationReason.NATURAL if approved else TerminationReason.MAX_ITERATIONS
+        metadata = {"approved": approved, "rounds": len(notes), "feedback": notes}
+        return Result(draft, metadata={**metadata, "termination_reason": reason})
+
+    def _read(self, text: str) -> tuple[bool, str]:
+        text = text.strip()
+        if normalized(text) == "approved":
+            return True, ""
+        if text and not text.startswith("{") and '"approved"' not in text:
+            return False, text
+        verdict = self._accepted.read(text)
+        # JSON in the midst of prose may be a quotation, of the draft or of the instruction.
+        if verdict["approved"] and not _ONLY_JSON.fullmatch(text):
+            raise ValueError("An approval must be the whole reply.")
+        return verdict["approved"], verdict.get("feedback", "")
