@@ -1,0 +1,70 @@
+"""A rate limit that many processes share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ..._checks import check_type
+from ...types import RateLimit
+from ._courier import COURIER
+from ._desk import Ask, Desk
+from ._link import address_of, key_prefix
+
+
+class _RateDesk(Desk[Ask]):
+    script = "rate"
+    key_names = ("state", "tokens", "times")
+
+    def _undo(self, ask: Ask) -> None:
+        self._add_note({"id": ask.id, "used": 0})
+
+
+class RedisRateLimit:
+    """One rate limit, and one pause after a 429, for every process with this `url` and `name`.
+
+    It goes wherever a `RateLimit` goes. It connects on first use, needs no closing, and is safe
+    across tasks, threads, loops and forks.
+
+    Args:
+        url: As for `RedisBudget`.
+        name: Any text of up to 512 characters. Use one for each allowance that a vendor counts.
+        rate_limit: The limits; give every process the same. `max_concurrency` applies to each
+            process on its own.
+
+    Raises:
+        ImportError: The `redis` extra is not installed.
+    """
+
+    def __init__(self, url: str, name: str, rate_limit: RateLimit) -> None:
+        self._address, self._prefix = address_of(url), key_prefix("rate", name)
+        check_type("rate_limit", rate_limit, RateLimit, optional=False)
+        self._url, self._name, self._rate_limit = url, name, rate_limit
+
+    @property
+    def rate_limit(self) -> RateLimit:
+        """The limits."""
+        return self._rate_limit
+
+    async def acquire(self, tokens: int) -> Callable[[int], None]:
+        """Called by the engine before each attempt. See `SharedRateLimit`.
+
+        Raises:
+            RedisUnavailableError: Redis cannot be reached.
+        """
+        requests, most = self._rate_limit.requests_per_minute, self._rate_limit.tokens_per_minute
+        ask = Ask(tokens=tokens, limit=most or 0, interval=60_000 / requests if requests else 0)
+        desk = self._desk()
+        await desk.ask(ask)
+        return lambda used: desk.note(id=ask.id, used=used) if most else None
+
+    def pause(self, seconds: float) -> None:
+        """Hold back every process. The engine calls it after a 429."""
+        self._desk().note(pause=math.ceil(seconds * 1000))
+
+    def _desk(self) -> _RateDesk:
+        about = self._url, self._prefix, f'rate limit "{self._name}"'
+        return COURIER.desk(about, lambda: _RateDesk(*about))
+
+    def __repr__(self) -> str:
+        return f"RedisRateLimit({self._address!r}, {self._name!r}, {self._rate_limit})"

@@ -1,0 +1,199 @@
+-- Settle, renew, lapse and reserve, in that order. docs/scaling.md describes the keys.
+-- A spend is {calls, input, output, cached, billionths of a dollar, unpriced tokens}.
+
+local TOTALS, LEASES, DEADLINES, SETTLED = KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local HOUR, DAY = 3600000, 86400000
+local MEMORY_MS = 600000 -- How long a settled id is remembered.
+local ZERO = { 0, 0, 0, 0, 0, 0 }
+
+local function read(text)
+  local numbers = {}
+  for word in string.gmatch(text, '%S+') do
+    numbers[#numbers + 1] = tonumber(word)
+  end
+  return numbers
+end
+
+local function write(spend)
+  return string.format('%.0f %.0f %.0f %.0f %.0f %.0f', unpack(spend, 1, 6))
+end
+
+local function add(a, b, times)
+  local sum = {}
+  for i = 1, 6 do
+    sum[i] = a[i] + b[i] * (times or 1)
+  end
+  return sum
+end
+
+-- What a budget limits: calls, input, output, total tokens, and money.
+local function measures(spend)
+  return { spend[1], spend[2], spend[3], spend[2] + spend[3], spend[5] }
+end
+
+local function period_around_now()
+  if request.period == 'all' then
+    return 0, 0
+  elseif request.period ~= 'month' then
+    local length = request.period == 'hour' and HOUR or DAY
+    return now - now % length, now - now % length + length
+  end
+  local first = 0
+  for year = 1970, 9999 do
+    local leap = year % 4 == 0 and (year % 100 ~= 0 or year % 400 == 0)
+    for _, days in ipairs({ 31, leap and 29 or 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 }) do
+      if now < first + days * DAY then
+        return first, first + days * DAY
+      end
+      first = first + days * DAY
+    end
+  end
+end
+
+local stored = redis.call('HMGET', TOTALS, 'begins', 'ends', 'confirmed', 'unconfirmed', 'held')
+local begins, ends = tonumber(stored[1]), tonumber(stored[2])
+local confirmed, unconfirmed, held, changed = ZERO, ZERO, ZERO, false
+if ends and (ends == 0 or now < ends) then
+  confirmed, unconfirmed, held = read(stored[3]), read(stored[4]), read(stored[5])
+else
+  redis.call('DEL', TOTALS, LEASES, DEADLINES) -- A lease ends with the period that it was in.
+  begins, ends = period_around_now()
+end
+
+local function settle(note)
+  if redis.call('ZADD', SETTLED, 'NX', whole(now + MEMORY_MS), note.id) == 0 then
+    return
+  end
+  local lease = redis.call('HGET', LEASES, note.id)
+  if lease then
+    redis.call('HDEL', LEASES, note.id)
+    if redis.call('ZREM', DEADLINES, note.id) == 1 then
+      held = add(held, read(lease), -1)
+    else
+      unconfirmed = add(unconfirmed, read(lease), -1) -- It had lapsed, and now we know better.
+    end
+  elseif note.granted <= math.max(begins - 1, now - MEMORY_MS) then
+    return -- Never granted, of an earlier period, or settled before and since forgotten.
+  end -- Otherwise Redis lost the lease in a crash, and the spend still counts.
+  confirmed, unconfirmed = add(confirmed, note.confirmed), add(unconfirmed, note.unconfirmed)
+  changed = true
+end
+
+local function lapse()
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', DEADLINES, '-inf', whole(now))) do
+    local lease = read(redis.call('HGET', LEASES, id))
+    held, unconfirmed, changed = add(held, lease, -1), add(unconfirmed, lease), true
+    redis.call('ZREM', DEADLINES, id)
+  end
+end
+
+-- Fit max_tokens to settled spend alone. Gives 0 and the measure if not one token fits.
+local function clamp(ask, spent)
+  local used, fixed, each = measures(spent), measures(ask.fixed), measures(ask.per_token)
+  local most = ask.max_tokens
+  for i, limit in ipairs(ask.limits) do
+    local room = limit - used[i] - fixed[i]
+    if limit >= 0 and room < each[i] then
+      return 0, i - 1
+    elseif limit >= 0 and each[i] > 0 then
+      most = math.min(most, math.floor(room / each[i]))
+    end
+  end
+  return most
+end
+
+local function fits(ask, spend)
+  local after = measures(spend)
+  for i, limit in ipairs(ask.limits) do
+    if limit >= 0 and after[i] > limit then
+      return false
+    end
+  end
+  return true
+end
+
+local function sum_of(ids)
+  local sum = ZERO
+  for id in pairs(ids) do
+    if redis.call('ZSCORE', DEADLINES, id) then
+      sum = add(sum, read(redis.call('HGET', LEASES, id)))
+    end
+  end
+  return sum
+end
+
+local function merge(ids, more)
+  for id in pairs(more or {}) do
+    ids[id] = 1
+  end
+  return ids
+end
+
+-- An ask's `stalls` are leases that cannot end before it does. Such an ask goes first.
+local place
+local function is_stuck(ask, wanted)
+  local stalled = merge(merge({}, ask.stalls), place and place.stalls)
+  for _, other in ipairs(others) do
+    merge(stalled, other.stalls)
+  end
+  return not fits(ask, add(wanted, sum_of(ask.stalls))) or sum_of(stalled)[1] >= held[1]
+end
+
+local function reserve(ask)
+  local lease = redis.call('HGET', LEASES, ask.id)
+  if lease then
+    return { GRANTED, read(lease)[7] }
+  elseif redis.call('ZSCORE', SETTLED, ask.id) then
+    return { STUCK, 0 } -- Its caller gave it up while it was on the way.
+  elseif place and not ask.stalls then
+    return { WAIT, 0 }
+  end
+  local spent = add(confirmed, unconfirmed)
+  local most, measure = clamp(ask, spent)
+  if most == 0 then
+    return { EXHAUSTED, measure }
+  end
+  local need = add(ask.fixed, ask.per_token, most)
+  local after = add(add(spent, need), held)
+  for _, other in ipairs(ask.stalls and {} or places_ahead()) do
+    after = add(after, read(other.need)) -- Pass only if that leaves room for those ahead.
+  end
+  if fits(ask, after) then
+    redis.call('HSET', LEASES, ask.id, write(need) .. ' ' .. whole(most))
+    redis.call('ZADD', DEADLINES, whole(now + ask.lease_ms), ask.id)
+    held, changed = add(held, need), true
+    go_to_the_back()
+    return { GRANTED, most }
+  elseif ask.stalls and is_stuck(ask, add(spent, need)) then
+    return { STUCK, 0 }
+  end
+  place = place or { need = write(need), stalls = {} }
+  merge(place.stalls, ask.stalls)
+  return { WAIT, 0 }
+end
+
+if #request.notes > 0 then
+  redis.call('ZREMRANGEBYSCORE', SETTLED, '-inf', whole(now - 1))
+  for _, note in ipairs(request.notes) do
+    settle(note)
+  end
+  redis.call('PEXPIRE', SETTLED, MEMORY_MS)
+end
+for id, lease_ms in pairs(request.renew) do
+  redis.call('ZADD', DEADLINES, 'XX', whole(now + lease_ms), id)
+end
+lapse()
+local verdicts = {}
+for i, ask in ipairs(request.asks) do
+  verdicts[i] = ask.fixed and reserve(ask) or { GRANTED, 0 } -- With no claim, it only reads.
+end
+stand_in_line(place)
+
+if changed then
+  redis.call('HSET', TOTALS, 'begins', whole(begins), 'ends', whole(ends),
+    'confirmed', write(confirmed), 'unconfirmed', write(unconfirmed), 'held', write(held))
+  for _, key in ipairs(ends > 0 and { TOTALS, LEASES, DEADLINES } or {}) do
+    redis.call('PEXPIREAT', key, whole(ends + DAY))
+  end
+end
+return { verdicts, now, ends, confirmed, unconfirmed, held }
