@@ -175,7 +175,7 @@ class Agent:
                 yield
         except BaseException as error:
             if isinstance(error, ExecutionKitError):
-                error.cost = scope.usage
+                error.cost, error._recount = scope.usage, None
             await span.emit_error("agent_error", outcome(), error)
             raise
         await span.emit("agent_end", outcome())

@@ -58,7 +58,10 @@ class OrchestratorWorkers(Pattern):
 
     async def _execute(self, ctx: Context) -> Result:
         task = f"Task: {ctx.task}"
-        aim = "Split the task into independent subtasks, and give each to one of these workers."
+        aim = (
+            f"Split the task into as few independent subtasks as it needs, at most {MAX_SUBTASKS}. "
+            "Give each to one of these workers."
+        )
         prompt = paragraphs(f"{aim}\n{menu(self._workers)}", task)
         plan = await decide(ctx, self._orchestrator, prompt, self._shape, self._read)
         outputs = await ask_all(
