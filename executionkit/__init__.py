@@ -1,13 +1,11 @@
 """Composable LLM call patterns, with budgets that hold."""
 
+from typing import TYPE_CHECKING
+
 from ._json import extract_json
 from .approval import ApprovalDecision, ApprovalGate, ApprovalRequest
-from .backends.anthropic import AnthropicProvider
 from .backends.fallback import FallbackProvider
-from .backends.local import LocalProvider
 from .backends.mock import MockProvider
-from .backends.openai import Provider
-from .backends.vendors import get_provider
 from .compose import pipe
 from .cost import BudgetLease, BudgetLike, CostTracker, SharedBudget
 from .engine.call import checked_complete
@@ -73,6 +71,14 @@ from .types import (
     ToolCall,
     VotingStrategy,
 )
+
+if TYPE_CHECKING:  # At run time, these four load on first use.
+    from .backends.anthropic import AnthropicProvider
+    from .backends.local import LocalProvider
+    from .backends.openai import Provider
+    from .backends.vendors import get_provider
+else:
+    from .backends import load_provider as __getattr__  # noqa: F401
 
 __all__ = [
     "AnthropicProvider",
@@ -162,3 +168,7 @@ __all__ = [
     "tool_message",
     "user_message",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
+_EMPTY: Mapping[Any, Any] = MappingProxyType({})
+
 
 def read_only(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
     # A proxy is only a view, so it wraps a copy.
-    return MappingProxyType(dict(mapping))
+    return MappingProxyType(copy) if (copy := dict(mapping)) else _EMPTY
 
 
 def plain(value: Any) -> Any:

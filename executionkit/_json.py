@@ -7,19 +7,21 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from ._regex import regex
+
 MAX_CHARS = 10_000_000
 MAX_DEPTH = 200
 MAX_VALUES = 10_000
 
 _THINK = "think|thinking|thought|reasoning"
-_THINK_OPEN = re.compile(rf"\s*<({_THINK})>")
+_THINK_OPEN = regex(rf"\s*<({_THINK})>")
 # A closing tag beside a line break is not inside a JSON string, which has none.
-_THINK_CLOSE = re.compile(rf"</(?:{_THINK})>[ \t]*\r?\n|\n</(?:{_THINK})>")
+_THINK_CLOSE = regex(rf"</(?:{_THINK})>[ \t]*\r?\n|\n</(?:{_THINK})>")
 
 # A comment that starts with an ellipsis stands for something left out, so it is not skipped.
 _GAP = r"(?:\s++|(?://|\#[ ])(?![ ]*(?:\.\.\.|\u2026))[^\n]*+|/\*(?![ ]*\.\.\.).*?(?:\*/|\Z))*+"
 _STRING = r"""(?:"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|\u201c(?:[^\u201d\\]++|\\.)*+\u201d)"""
-_TOKEN = re.compile(
+_TOKEN = regex(
     rf"""{_GAP}(?:(?P<string>{_STRING})|(?P<cut>["'\u201c]|\Z)
     |(?P<number>-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?)
     |(?P<word>[^\W\d]\w*+)|(?P<other>.))""",
@@ -29,7 +31,7 @@ _CONSTANTS = {"true": True, "false": False, "null": None}
 _CONSTANTS |= {"True": True, "False": False, "None": None}
 _QUOTING = {'"': '\\"', "\\'": "'"}
 
-_MARK = re.compile(
+_MARK = regex(
     rf"""(?P<value>\{{(?=\s*+(?:["'\u201c}}]|/[/*]|\#[ ]|[\w -]++:|\Z))
         |\[(?=\s*+(?:["'\u201c\[\]{{]|-?[0-9]|/[/*]|(?:{"|".join(_CONSTANTS)})\b|\Z)))
     |(?P<aside>[{{\[][^{{}}\[\]`<]*+[}}\]])|(?P<open>[{{\[])|(?P<close>[}}\]])
@@ -37,14 +39,14 @@ _MARK = re.compile(
     |(?P<think><(?:{_THINK})>)|(?P<thought></(?:{_THINK})>)""",
     re.VERBOSE,
 )
-_BRACKET = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[{}\[\]()]', re.DOTALL)
-_STARTS_VALUE = re.compile(r"\s*+[{\[]")
-_RUNS_ON = re.compile(r"""\s*+(?:[}\]]|,\s*+["'][^"'\n]{1,100}["']\s*+:)""")
-_NEXT_ITEM = re.compile(",")
-_LINE_END = re.compile(r"[ \t]*+(?:\r?\n|\Z)")
-_CITATION = re.compile(r"\[+[1-9]\d{0,2}\]+|\[ \]")
-_AFTER_WORD = re.compile(r"(?<!\bis)(?<!\bbe)(?<!\bare)(?<=[\w.,\]-]) ?\Z")
-_SLIGHT = re.compile(r"\{\s*+\}|\[[\d\s,]*+\]|\[\[\d++\]\]")
+_BRACKET = regex(r'"(?:[^"\\]++|\\.?)*+"?|[{}\[\]()]', re.DOTALL)
+_STARTS_VALUE = regex(r"\s*+[{\[]")
+_RUNS_ON = regex(r"""\s*+(?:[}\]]|,\s*+["'][^"'\n]{1,100}["']\s*+:)""")
+_NEXT_ITEM = regex(",")
+_LINE_END = regex(r"[ \t]*+(?:\r?\n|\Z)")
+_CITATION = regex(r"\[+[1-9]\d{0,2}\]+|\[ \]")
+_AFTER_WORD = regex(r"(?<!\bis)(?<!\bbe)(?<!\bare)(?<=[\w.,\]-]) ?\Z")
+_SLIGHT = regex(r"\{\s*+\}|\[[\d\s,]*+\]|\[\[\d++\]\]")
 
 # How strongly the text offers a value as its answer.
 _PASSING, _STATED, _FENCED = range(3)

@@ -24,8 +24,10 @@ if hasattr(os, "register_at_fork"):
         before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
 
+_new = tuple.__new__  # Skips the keyword handling of a named tuple.
 _PLACES = 18
 _EXACT = decimal.Context(prec=60)
+_DOLLAR = Decimal(10**_PLACES)
 
 
 def to_units(usd: Decimal) -> int:
@@ -33,8 +35,7 @@ def to_units(usd: Decimal) -> int:
 
 
 def to_usd(units: int) -> Decimal:
-    dollars, rest = divmod(abs(units), 10**_PLACES)
-    return Decimal(f"{'-' * (units < 0)}{dollars}.{rest:0{_PLACES}}".rstrip("0"))
+    return _EXACT.divide(units, _DOLLAR)
 
 
 def per_token(per_million: Decimal) -> int:
@@ -50,10 +51,12 @@ class Spend(NamedTuple):
     unpriced: int = 0  # Tokens that `units` does not cover.
 
     def plus(self, other: Spend) -> Spend:
-        return tuple.__new__(Spend, map(operator.add, self, other))
+        # Spelt out, since each call makes several of these.
+        (a, b, c, d, e, f), (g, h, i, j, k, m) = self, other
+        return _new(Spend, (a + g, b + h, c + i, d + j, e + k, f + m))
 
     def minus(self, other: Spend) -> Spend:
-        return tuple.__new__(Spend, map(operator.sub, self, other))
+        return _new(Spend, map(operator.sub, self, other))
 
     def measures(self) -> tuple[int, int, int, int, int]:
         """The amounts that a budget limits, in the order of `MEASURES`."""
@@ -92,10 +95,12 @@ class Charge(NamedTuple):
     unconfirmed: Spend = ZERO
 
     def plus(self, other: Charge) -> Charge:
+        if self is NOTHING:
+            return other
         unconfirmed = self.unconfirmed
         if other.unconfirmed is not ZERO:
             unconfirmed = unconfirmed.plus(other.unconfirmed)
-        return Charge(self.confirmed.plus(other.confirmed), unconfirmed)
+        return _new(Charge, (self.confirmed.plus(other.confirmed), unconfirmed))
 
     def minus(self, other: Charge) -> Charge:
         return Charge(*map(Spend.minus, self, other))

@@ -21,56 +21,56 @@ class Counts(NamedTuple):
     whole: bool = False  # Whether both sides were reported, so that the cost is known.
 
 
+# Each vendor's name for a count, and ours. The details may also stand in objects of their own.
+_DETAILS = {
+    "cached_tokens": "cached",
+    "cache_write_tokens": "written",
+    "ephemeral_1h_input_tokens": "written_1h",
+    "reasoning_tokens": "reasoning",
+    "thinking_tokens": "reasoning",
+}
+_FIELDS = {
+    **_DETAILS,
+    "prompt_tokens": "prompt",
+    "input_tokens": "input",
+    "completion_tokens": "output",
+    "output_tokens": "output",
+    "total_tokens": "total",
+    "prompt_cache_hit_tokens": "cached",
+    "cache_read_input_tokens": "read",
+    "cache_creation_input_tokens": "created",
+}
+_SIDES = ("prompt", "completion", "input", "output")
+_NUMBERS = (int, float)
+_GROUPS = {"cache_creation", *(f"{side}_tokens_details" for side in _SIDES)}
+
+
 def read_usage(usage: Mapping[str, Any]) -> Counts:
     """Normalize a usage object. Raises `ValueError` for a count that cannot be true."""
-    prompt, anthropic_input = _count(usage, "prompt_tokens"), _count(usage, "input_tokens")
-    output = _first(_count(usage, "completion_tokens"), _count(usage, "output_tokens"))
-    input_ = _first(prompt, anthropic_input)
-    details = _details(usage, "prompt_tokens_details", "input_tokens_details")
-    read = _count(usage, "cache_read_input_tokens")
-    written = _count(usage, "cache_creation_input_tokens")
-    if prompt is None and input_ is not None:
-        input_ += (read or 0) + (written or 0)  # Anthropic's input_tokens leaves these out.
-    cached = (
-        read
-        or _count(details, "cached_tokens")
-        or _count(usage, "prompt_cache_hit_tokens")
-        or _count(usage, "cached_tokens")
-    )
-    written = written or _count(details, "cache_write_tokens")
-    written_1h = _count(_details(usage, "cache_creation"), "ephemeral_1h_input_tokens")
-    details = _details(usage, "completion_tokens_details", "output_tokens_details")
-    reasoning = (
-        _count(details, "reasoning_tokens")
-        or _count(details, "thinking_tokens")
-        or _count(usage, "reasoning_tokens")
-    )
-    total = _count(usage, "total_tokens")
-    if input_ is not None and total is not None:
+    found: dict[str, int] = {}
+    _gather(usage, _FIELDS, found)
+    read, created = found.get("read", 0), found.get("created", 0)
+    input_, output = found.get("prompt"), found.get("output")
+    if input_ is None and "input" in found:
+        input_ = found["input"] + read + created  # Anthropic's input_tokens leaves these out.
+    if input_ is not None and "total" in found:
         # Some servers bill reasoning outside completion_tokens, which shows only in the total.
-        output = max(output or 0, total - input_)
+        output = max(output or 0, found["total"] - input_)
     # No prompt is free, so all zeros is a gateway's placeholder and not a report.
     whole = input_ is not None and output is not None and input_ + output > 0
     input_, output = input_ or 0, output or 0
-    cached = min(cached or 0, input_)
-    written = min(written or 0, input_ - cached)
-    written_1h, reasoning = min(written_1h or 0, written), min(reasoning or 0, output)
+    cached = min(read or found.get("cached", 0), input_)
+    written = min(created or found.get("written", 0), input_ - cached)
+    written_1h = written and min(found.get("written_1h", 0), written)
+    reasoning = min(found.get("reasoning", 0), output)
     return Counts(input_, output, cached, written, written_1h, reasoning, whole)
 
 
-def _first(one: int | None, other: int | None) -> int | None:
-    return other if one is None else one
-
-
-def _count(source: Mapping[str, Any], key: str) -> int | None:
-    value = source.get(key)
-    if value is None:
-        return None
-    if type(value) in (int, float) and 0 <= value <= MAX_TOKENS_A_CALL and value == int(value):
-        return int(value)
-    raise ValueError(f"usage gives {key} as {value!r:.40}, which is no count of tokens")
-
-
-def _details(usage: Mapping[str, Any], key: str, other: str = "") -> Mapping[str, Any]:
-    details = usage.get(key) or usage.get(other)
-    return details if details and isinstance(details, Mapping) else {}
+def _gather(source: Mapping[str, Any], names: Mapping[str, str], found: dict[str, int]) -> None:
+    for key, value in source.items():
+        if key in names and value is not None:
+            if type(value) not in _NUMBERS or not 0 <= value <= MAX_TOKENS_A_CALL or value % 1:
+                raise ValueError(f"usage gives {key} as {value!r:.40}, which is no count of tokens")
+            found[names[key]] = found.get(names[key]) or int(value)
+        elif key in _GROUPS and names is _FIELDS and isinstance(value, Mapping):
+            _gather(value, _DETAILS, found)

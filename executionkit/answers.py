@@ -10,6 +10,7 @@ from typing import Any
 
 from ._checks import check_callable, check_type
 from ._json import extract_json, without_thinking
+from ._regex import regex
 
 __all__ = ["after", "boxed", "choice", "final_number", "json_field", "label", "normalized"]
 
@@ -20,37 +21,37 @@ _WRAPPERS = [
     ("\\(", "\\)"),
     ("\\[", "\\]"),
 ]
-_FENCE = re.compile(r"```[\w+-]*[ \t]*\n(.*)```", re.DOTALL)
-_TAG = re.compile(r"<([a-z]+)>(.*)</\1>")
-_HEADING = re.compile(r"#{1,6} ")
+_FENCE = regex(r"```[\w+-]*[ \t]*\n(.*)```", re.DOTALL)
+_TAG = regex(r"<([a-z]+)>(.*)</\1>")
+_HEADING = regex(r"#{1,6} ")
 _MAX_WRAPPINGS = 16
 
 # Digits and all that joins them, so that a date, a time or a range is seen whole.
-_FIGURE = re.compile(
+_FIGURE = regex(
     r"(?:(?<![\w)])-[$\u20ac\u00a3]?)?(?:(?<![\w.])\.)?[0-9](?:[0-9]|[-+/:.,^e]+[0-9])*+"
 )
-_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[-+]?\d{1,3})?")
+_NUMBER = regex(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[-+]?\d{1,3})?")
 # What makes a figure part of something larger, or one of several.
-_TIED_BEFORE = re.compile(
+_TIED_BEFORE = regex(
     r"(?:\d%?(?: (?:or|to))? ?[-\u2013/*x\u00d7+,]? ?\$?"
     r"|between \S+ and \$?|\bnot \$?|[a-z{^\u221a]|sqrt\()\Z"
 )
-_TIED_AFTER = re.compile(r"[\u00b2\u00b3\u00bc-\u00be]|[kmb]\b| ?(?:\\?pi\b|\u03c0)")
-_SCALE = re.compile(r" (hundred|thousand|million|billion|trillion)\b")
+_TIED_AFTER = regex(r"[\u00b2\u00b3\u00bc-\u00be]|[kmb]\b| ?(?:\\?pi\b|\u03c0)")
+_SCALE = regex(r" (hundred|thousand|million|billion|trillion)\b")
 _POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_ANSWER = re.compile(r"\banswer(?: is\b:?| ?[:=])|^#### (?=[-$\d])", re.IGNORECASE | re.MULTILINE)
-_BOX = re.compile(r"\\boxed\s*\{")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
-_LATEX_SPACING = re.compile(r"\\(?:left|right)\b|\\[,;! ]|\s+")
-_LETTER = re.compile(
+_ANSWER = regex(r"\banswer(?: is\b:?| ?[:=])|^#### (?=[-$\d])", re.IGNORECASE | re.MULTILINE)
+_BOX = regex(r"\\boxed\s*\{")
+_BRACE = regex(r"\\.|[{}]", re.DOTALL)
+_LATEX_TEXT = regex(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_LATEX_SPACING = regex(r"\\(?:left|right)\b|\\[,;! ]|\s+")
+_LETTER = regex(
     r"(?:(?i:option|choice) )?(?:\(([A-Za-z])\)|([A-Za-z])(?=[).:](?!\w)| *+(?:\n|$))"
     r"|(?![AI] (?!because|since|is )\w)([A-Z])(?=[ ,]))"
 )
-_OTHER_LETTER = re.compile(
+_OTHER_LETTER = regex(
     r"(?:\bor|\band|[,/&]) ?(?:option )?\(?[A-Z]\b(?! \w)|^\(?[A-Z][).] ", re.MULTILINE
 )
-_NEGATION = re.compile(r"(?:\b(?:not|no|never|neither|nor|non)|n['\u2019]t)[ -](?:\w+ ){0,2}\W?\Z")
+_NEGATION = regex(r"(?:\b(?:not|no|never|neither|nor|non)|n['\u2019]t)[ -](?:\w+ ){0,2}\W?\Z")
 
 
 def normalized(text: str) -> str | None:

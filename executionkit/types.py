@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from enum import StrEnum
-from functools import cached_property
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from ._checks import check_callable, check_int, check_number, check_type, read_money
 from ._frozen import Frozen, jsonable, plain, read_only
@@ -378,16 +377,18 @@ class LLMResponse(Frozen):
 
     def __post_init__(self) -> None:
         check_type("content", self.content, str, optional=False)
-        self._set("tool_calls", tuple(self.tool_calls))
-        self._set("usage", read_only(self.usage or {}))
-        self._set("echo", read_only(self.echo))
-
-    @cached_property
-    def _counts(self) -> Counts:
+        usage = read_only(self.usage or {})
         try:
-            return read_usage(self.usage)
+            counts = read_usage(usage)
         except ValueError:
-            return Counts()  # Counts that cannot be true are no report: the cost is unconfirmed.
+            counts = Counts()  # Counts that cannot be true are no report: the cost is unconfirmed.
+        calls, echo = tuple(self.tool_calls), read_only(self.echo)
+        vars(self).update(tool_calls=calls, usage=usage, echo=echo, _counts=counts)
+
+    if TYPE_CHECKING:
+
+        @property
+        def _counts(self) -> Counts: ...
 
     @property
     def input_tokens(self) -> int:

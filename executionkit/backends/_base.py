@@ -81,7 +81,8 @@ class HTTPProvider(ABC):
         self.model, self.timeout = model, timeout
         self.default_temperature, self.default_max_tokens = default_temperature, default_max_tokens
         self.price, self.rate_limit, self.count_tokens = price, rate_limit, count_tokens
-        self._base_url = self._url._replace(path=self._url.path.removesuffix(self._path), query="")
+        root = self._url._replace(path=self._url.path.removesuffix(self._path), query="")
+        self._base_url = root.geturl()
         self._extra_body = _settings.read_extra_body(extra_body)
         self._headers = {**_HEADERS, **self._auth(api_key), **_settings.read_headers(headers)}
 
@@ -111,7 +112,7 @@ class HTTPProvider(ABC):
     @property
     def base_url(self) -> str:
         """The API's root, without any query, which may hold a secret."""
-        return self._base_url.geturl()
+        return self._base_url
 
     @property
     def extra_body(self) -> Mapping[str, Any]:
@@ -210,18 +211,19 @@ class HTTPProvider(ABC):
         if not isinstance(messages, list | tuple):
             raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}.")
         for index, message in enumerate(messages):
-            if not isinstance(message, Mapping) or "role" not in message:
+            if not isinstance(message, (dict, Mapping)) or "role" not in message:
                 raise TypeError(f'Message {index} must be a dict with a "role".')
         check_int("max_tokens", max_tokens, optional=True)
         _settings.refuse_reserved(kwargs, "A call")
         fields = dict(self._extra_body)
         if self.default_temperature is not None:
             fields["temperature"] = self.default_temperature
-        given = {"temperature": temperature, **kwargs}
-        fields.update((name, value) for name, value in given.items() if value is not None)
+        for name, value in (("temperature", temperature), *kwargs.items()):
+            if value is not None:
+                fields[name] = value
         schema = fields.get("response_format")
-        schema = schema.get("json_schema") if isinstance(schema, Mapping) else None
-        if isinstance(schema, Mapping) and "schema" in schema and "strict" not in schema:
+        schema = schema.get("json_schema") if schema and isinstance(schema, Mapping) else None
+        if schema and isinstance(schema, Mapping) and "schema" in schema and "strict" not in schema:
             del fields["response_format"]
             schema = schema if self._quirks.allows(schema) else None
         else:

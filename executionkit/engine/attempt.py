@@ -54,7 +54,9 @@ class Attempt:
         self.provider_failed = False
         self.text_delivered = False
         frame = request.frame
-        self._hold = Reservation(claim, request.accounts, request.caps, frame.blocked, frame.rank)
+        self._hold = Reservation(
+            claim, request.accounts, request.caps, request.loop, frame.blocked, frame.rank
+        )
         self._record = record
         self._stored: Awaitable[None] | None = None
         self._max_tokens = claim.max_tokens
@@ -104,7 +106,13 @@ class Attempt:
             self._sent_at = time.monotonic()
             token = FLIGHT.set(self._hold)
             try:
-                response = await self._send()
+                reply = await self._send()
+                if not isinstance(reply, LLMResponse):
+                    raise TypeError(
+                        f"{type(self.provider).__name__}.complete() must return an LLMResponse, "
+                        f"not {type(reply).__name__}."
+                    )
+                response = reply
             except BaseException as error:
                 failure, self.provider_failed = error, True
                 raise
@@ -118,7 +126,8 @@ class Attempt:
     async def _get_clearance(self) -> None:
         gate, hold = self.route.gate, self._hold
         urgent = bool(self.request.frame.blocked)
-        self._permit = await gate.enter(self._worst_tokens, urgent=urgent)
+        self._permit = gate.try_enter(self._worst_tokens, self.request.loop.time())
+        self._permit = self._permit or await gate.enter(self._worst_tokens, urgent=urgent)
         if not hold.take():
             await self._step_aside(hold.blocker and hold.blocker.name)
             await hold.wait()
@@ -153,19 +162,13 @@ class Attempt:
         if lease.max_tokens < self._max_tokens:
             self._max_tokens, self._clamped_by = lease.max_tokens, (shared, shared.name)
 
-    async def _send(self) -> LLMResponse:
+    def _send(self) -> Awaitable[object]:
         request = self.request
         options = {**request.options, "max_tokens": self._max_tokens}
         stream = getattr(self.provider, "stream", None) if request.streamed else None
         if stream:
-            return await self._read_stream(stream(request.messages, **options))
-        response = await self.provider.complete(request.messages, **options)
-        if not isinstance(response, LLMResponse):
-            raise TypeError(
-                f"{type(self.provider).__name__}.complete() must return an LLMResponse, "
-                f"not {type(response).__name__}."
-            )
-        return response
+            return self._read_stream(stream(request.messages, **options))
+        return self.provider.complete(request.messages, **options)
 
     async def _read_stream(self, pieces: Any) -> LLMResponse:
         response = None

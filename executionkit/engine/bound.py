@@ -28,7 +28,11 @@ def input_bound(messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any
 
 def fields_bound(fields: Mapping[str, Any]) -> int:
     """Any field with text in it may end up in the prompt."""
-    return sum(_size(v) for v in fields.values() if v and isinstance(v, str | list | Mapping))
+    size = 0
+    for value in fields.values():
+        if value and not isinstance(value, int | float):
+            size += _size(value)
+    return size
 
 
 def schema_bound(options: Mapping[str, Any]) -> int:

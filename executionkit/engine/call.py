@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._spend import LOCK
 from ..cost import BudgetLike, CostTracker
 from ..errors import (
     BudgetExhaustedError,
@@ -32,8 +30,9 @@ if TYPE_CHECKING:
 MAX_RESENDS = 8
 MAX_FREE_RATE_LIMITS = 100
 
-# Calls under way on each loop. A sync wrapper asks, before it stops that loop.
-calls_on: Counter[asyncio.AbstractEventLoop] = Counter()
+# Calls under way on each loop. A sync wrapper asks, before it stops that loop. Each count is
+# used only by its loop's thread, so it needs no lock.
+calls_on: dict[asyncio.AbstractEventLoop, int] = {}
 
 
 async def checked_complete(
@@ -69,9 +68,8 @@ async def checked_complete(
 
 
 async def make_call(request: Request) -> LLMResponse:
-    loop = asyncio.get_running_loop()
-    with LOCK:
-        calls_on[loop] += 1
+    loop = request.loop
+    calls_on[loop] = calls_on.get(loop, 0) + 1
     # A stream that this caller is reading may hold the budget or the turn that this call needs.
     for channel in request.frame.reading:
         channel.loosen(1)
@@ -92,10 +90,9 @@ async def make_call(request: Request) -> LLMResponse:
     finally:
         for channel in request.frame.reading:
             channel.loosen(-1)
-        with LOCK:
-            calls_on[loop] -= 1
-            if not calls_on[loop]:
-                del calls_on[loop]
+        calls_on[loop] -= 1
+        if not calls_on[loop]:
+            del calls_on[loop]
 
 
 class _Call:
@@ -186,4 +183,6 @@ class _Call:
         return True
 
     def _count_successes(self) -> int:
-        return sum(route_for(each).gate.successes for each in self._request.providers)
+        if self._router is None:
+            return route_for(self._request.provider).gate.successes
+        return sum(route_for(each).gate.successes for each in self._router.providers)

@@ -50,8 +50,8 @@ class Span:
 
     def __init__(self, frame: Frame | None = None) -> None:
         frame = frame or FRAME.get()
-        self.id = new_span_id()
-        self.parent_id = frame.span_id
+        self.id = new_span_id() if frame.listeners else ""
+        self.parent_id = frame.span_id or None
         self.listeners = frame.listeners
 
     def __bool__(self) -> bool:

@@ -41,6 +41,13 @@ class Cap(NamedTuple):
         limits = enumerate(limits_of(budget))
         return cls(account, budget, name, tuple((i, n) for i, n in limits if n is not None))
 
+    def has_room(self, need: Spend) -> bool:
+        after = self.account.settled.total().plus(self.account.held).plus(need).measures()
+        for measure, limit in self.limits:  # noqa: SIM110 - twice as quick as all()
+            if after[measure] > limit:
+                return False
+        return True
+
     def error(self, message: str) -> BudgetExhaustedError:
         return blame(BudgetExhaustedError(message), self.account, self.name)
 
@@ -68,8 +75,9 @@ class Claim(NamedTuple):
     max_tokens: int
 
     def at(self, max_tokens: int) -> Spend:
-        pairs = zip(self.fixed, self.per_token, strict=True)
-        return Spend(*[fixed + each * max_tokens for fixed, each in pairs])
+        (calls, input_, _, _, units, unpriced), each = self.fixed, self.per_token
+        units, unpriced = units + each.units * max_tokens, unpriced + each.unpriced * max_tokens
+        return Spend(calls, input_, max_tokens, 0, units, unpriced)
 
 
 class Reservation(Flight):
@@ -86,6 +94,7 @@ class Reservation(Flight):
         claim: Claim,
         accounts: Sequence[Account],
         caps: Sequence[Cap],
+        loop: asyncio.AbstractEventLoop,
         blocked_loops: Sequence[asyncio.AbstractEventLoop],
         rank: int,
     ) -> None:
@@ -95,8 +104,9 @@ class Reservation(Flight):
         self.clamped_by: Cap | None = None
         self.blocker: Cap | None = None
         self.held = ZERO
-        self._loop = asyncio.get_running_loop()
-        self._queues: list[Account] = []
+        self._need = claim.at(claim.max_tokens)
+        self._loop = loop
+        self._queues: Sequence[Account] = ()
         self._woken: asyncio.Future[None] | None = None
         self._refusal: BudgetExhaustedError | None = None
         # What cannot end before this attempt does: calls that it is made from inside of, and
@@ -133,33 +143,34 @@ class Reservation(Flight):
             if self.held is not ZERO:
                 self._release(charge)
                 changed = [account for account in self.accounts if account.queue]
-            _serve(changed)
+            if changed:
+                _serve(changed)
 
     def _hold(self) -> None:
-        self.held = self.claim.at(self.max_tokens)
+        self.held = self._need
         for account in self.accounts:
-            account.held = account.held.plus(self.held)
+            account.held = account.held.plus(self.held) if account.holders else self.held
             account.holders[self] = None
 
     def _release(self, charge: Charge) -> None:
         for account in self.accounts:
             account.settled = account.settled.plus(charge)
-            account.held = account.held.minus(self.held)
             del account.holders[self]
+            account.held = account.held.minus(self.held) if account.holders else ZERO
         self.held = ZERO
 
     def _blocked_at(self) -> int | None:
         """The index of the innermost cap in the way, or `None` if the claim fits now."""
-        if not self.caps:
+        for cap in self.caps:
+            if cap.account.queue or self.clamped_by or not cap.has_room(self._need):
+                break
+        else:
             return None
         self._clamp()
-        need = self.claim.at(self.max_tokens)
         for index, cap in enumerate(self.caps):
-            account = cap.account
-            first = _first_waiter(account)
+            first = _first_waiter(cap.account)
             if first is None or first._ticket >= self._ticket:
-                after = account.settled.total().plus(account.held).plus(need).measures()
-                if all(after[measure] <= limit for measure, limit in cap.limits):
+                if cap.has_room(self._need):
                     continue
                 if self._stalls:
                     self._refuse_deadlock(cap)
@@ -179,6 +190,8 @@ class Reservation(Flight):
                     raise _exhausted(cap, measure, limit, fixed[measure] + each)
                 if each and room // each < self.max_tokens:
                     self.max_tokens, self.clamped_by = room // each, cap
+        if self.max_tokens != self._need.output:
+            self._need = self.claim.at(self.max_tokens)
 
     def _refuse_deadlock(self, cap: Cap) -> None:
         account = cap.account
@@ -192,7 +205,7 @@ class Reservation(Flight):
                 "this request was not sent. Lower max_tokens or raise max_cost."
             )
 
-    def _consider(self) -> list[Account]:
+    def _consider(self) -> Sequence[Account]:
         """Grant, refuse or queue this waiter. Returns the accounts whose queues it has left."""
         assert self._woken is not None
         try:
@@ -214,8 +227,8 @@ class Reservation(Flight):
         self._queues = wanted
         return left
 
-    def _leave_queues(self) -> list[Account]:
-        left, self._queues = self._queues, []
+    def _leave_queues(self) -> Sequence[Account]:
+        left, self._queues = self._queues, ()
         return left
 
 
@@ -230,9 +243,9 @@ def _first_waiter(account: Account) -> Reservation | None:
     return None
 
 
-def _serve(accounts: list[Account]) -> None:
+def _serve(accounts: Sequence[Account]) -> None:
     """Reconsider the first waiter of each account, inner ones first, until none can move."""
-    stack = accounts[::-1]
+    stack = [*reversed(accounts)]
     while stack:
         if waiter := _first_waiter(stack.pop()):
             stack += reversed(waiter._consider())

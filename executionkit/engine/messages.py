@@ -13,6 +13,7 @@ from ..types import LLMResponse, Prompt, ToolCall
 __all__ = ["assistant_message", "system_message", "tool_message", "user_message"]
 
 MAX_MESSAGES = 100_000
+_MAPPINGS = (dict, Mapping)  # The test for a dict is far quicker, so it goes first.
 
 
 def system_message(content: str) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def copy_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]
     if not 0 < len(messages) <= MAX_MESSAGES:
         raise ValueError(f"A request takes 1 to {MAX_MESSAGES:,} messages, not {len(messages):,}.")
     for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        if not isinstance(message, _MAPPINGS) or not isinstance(message.get("role"), str):
             raise TypeError(
                 f'Message {index} must be a dict with a "role", such as user_message(text).'
             )

@@ -98,6 +98,13 @@ class Gate:
         self._minute_tokens = 0
         self._queue: OrderedDict[object, asyncio.Future[None]] = OrderedDict()
 
+    def try_enter(self, tokens: int, now: float) -> Permit | None:
+        """`enter`, if it need not wait."""
+        with self._lock:
+            if self._queue or self._delay(now, tokens, False) > 0:
+                return None
+            return self._admit(now, tokens)
+
     async def enter(self, tokens: int, *, urgent: bool = False) -> Permit:
         """Wait until an attempt may be sent. Always `leave` afterwards.
 
@@ -137,7 +144,8 @@ class Gate:
                     self._last_sent = -math.inf  # Its turn had come, so the next may have it.
             if pause is not None:
                 self._learner.rejected(permit, pause, asyncio.get_running_loop().time())
-            self._wake_first()
+            if self._queue:
+                self._wake_first()
 
     async def await_replies(self) -> None:
         """Wait until an attempt succeeds or none is in flight: a 429 comes sooner than a reply."""

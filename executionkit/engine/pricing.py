@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
@@ -30,24 +30,15 @@ class Tariff:
     """A fixed price."""
 
     def __init__(self, price: Price) -> None:
-        self._fixed: Tiers = ((-1, Rates.of(price)),)
+        self._rates = Rates.of(price)
 
     def rates(self, input_tokens: int, options: Mapping[str, Any]) -> Rates:
         """The rates for a prompt of that length, now."""
-        return [rates for start, rates in self._tiers(options, 0) if input_tokens > start][-1]
+        return self._rates
 
-    def dearest(self, input_bound: int, options: Mapping[str, Any]) -> tuple[int, int]:
-        """The most that the prompt can cost, and the most that an output token can."""
-        prompt = output = 0
-        for start, r in {*self._tiers(options, 0), *self._tiers(options, _LOOK_AHEAD_MINUTES)}:
-            if input_bound > start:
-                rate = max(r.input, r.cached, r.cache_write, r.cache_write_1h)
-                prompt = max(prompt, r.request + rate * input_bound)
-                output = max(output, r.output, r.reasoning)
-        return prompt, output
-
-    def _tiers(self, options: Mapping[str, Any], minutes_ahead: int) -> Tiers:
-        return self._fixed
+    def possible(self, input_bound: int, options: Mapping[str, Any]) -> Iterable[Rates]:
+        """All the rates that could apply to a prompt of up to that length."""
+        return (self._rates,)
 
 
 class TableTariff(Tariff):
@@ -57,6 +48,13 @@ class TableTariff(Tariff):
         self._model = model
         self._defaults = defaults
         self._tiers_at = functools.lru_cache(maxsize=8)(self._read)
+
+    def rates(self, input_tokens: int, options: Mapping[str, Any]) -> Rates:
+        return [rates for start, rates in self._tiers(options, 0) if input_tokens > start][-1]
+
+    def possible(self, input_bound: int, options: Mapping[str, Any]) -> Iterable[Rates]:
+        tiers = (*self._tiers(options, 0), *self._tiers(options, _LOOK_AHEAD_MINUTES))
+        return [rates for start, rates in tiers if input_bound > start]
 
     def _tiers(self, options: Mapping[str, Any], minutes_ahead: int) -> Tiers:
         variant = tuple(
@@ -125,8 +123,17 @@ def claim_for(
 ) -> Claim:
     if tariff is None:
         return Claim(Spend(1, input_bound, 0, 0, 0, input_bound), _UNPRICED_TOKEN, max_tokens)
-    prompt, output = tariff.dearest(input_bound, options)
-    return Claim(Spend(1, input_bound, 0, 0, prompt), Spend(0, 0, 1, 0, output), max_tokens)
+    prompt = output = 0
+    for r in tariff.possible(input_bound, options):
+        dearest = max(r.input, r.cached, r.cache_write, r.cache_write_1h)
+        prompt = max(prompt, r.request + dearest * input_bound)
+        output = max(output, r.output, r.reasoning)
+    return Claim(Spend(1, input_bound, 0, 0, prompt), _one_token(output), max_tokens)
+
+
+@functools.lru_cache
+def _one_token(units: int) -> Spend:
+    return Spend(output=1, units=units)
 
 
 _UNPRICED_TOKEN = Spend(output=1, unpriced=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from .._callbacks import call_inline
 from .._checks import check_callable, check_int, check_number, check_type
 from .._frozen import plain
+from .._spend import Account
 from ..cost import BudgetLike, CostTracker, SharedBudget, read_budget
 from ..observability import TraceCallback
 from ..provider import DEFAULT_MAX_TOKENS, LLMProvider, Router, check_provider
@@ -57,10 +59,17 @@ class Request:
         frame = FRAME.get().heard_by(trace)
         self.frame = frame._replace(retry=retry) if retry else frame
         self.tracker = tracker
+        self.loop = asyncio.get_running_loop()
 
-        self.accounts = [scope._account for scope in frame.scopes]
-        self.caps = [scope._cap for scope in frame.scopes if scope._cap]
-        shared = [scope._shared for scope in frame.scopes if scope._shared]
+        self.accounts: list[Account] = []
+        self.caps: list[Cap] = []
+        shared = []
+        for scope in frame.scopes:
+            self.accounts.append(scope._account)
+            if scope._cap:
+                self.caps.append(scope._cap)
+            elif scope._shared:
+                shared.append(scope._shared)
         limit = read_budget(budget, "budget")
         if tracker is not None:
             self.accounts.insert(0, tracker._account)
@@ -71,7 +80,7 @@ class Request:
         elif limit is not None:
             shared.append(limit)
         self.shared: tuple[SharedBudget, ...] = ()
-        for each in sorted(shared, key=lambda each: each.name):
+        for each in sorted(shared, key=lambda each: each.name) if shared else ():
             if each not in self.shared:
                 self.shared += (each,)
 
@@ -129,10 +138,10 @@ def _read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = {"temperature": None, "max_tokens": None, "tools": None, **given}
     check_number("temperature", options["temperature"], optional=True)
     check_int("max_tokens", options["max_tokens"], optional=True)
-    for name in _REFUSED.keys() & options.keys():
-        raise ValueError(f"{name}= cannot be passed through the engine. {_REFUSED[name]}")
-    options["tools"] = [
-        plain(tool) if isinstance(tool, Mapping) else tool_schema(tool)
-        for tool in options["tools"] or ()
-    ] or None
+    for name in given:
+        if name in _REFUSED:
+            raise ValueError(f"{name}= cannot be passed through the engine. {_REFUSED[name]}")
+    if tools := options["tools"]:
+        tools = [plain(each) if isinstance(each, Mapping) else tool_schema(each) for each in tools]
+    options["tools"] = tools or None
     return options

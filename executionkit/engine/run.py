@@ -51,7 +51,6 @@ class PatternRun:
         self.partial: Callable[[], object] | None = None
         self.step_options = {"system": system, "max_tokens": max_tokens, "temperature": temperature}
         self._providers = providers
-        self._options = {"max_tokens": max_tokens, "temperature": temperature}
         self._scope = Scope(max_cost, name=name, trace=trace, retry=retry)
 
     @property
@@ -62,7 +61,9 @@ class PatternRun:
         self, provider: LLMProvider, messages: Sequence[Mapping[str, Any]], **options: Any
     ) -> Awaitable[LLMResponse]:
         """One call, with the pattern's settings unless `options` says otherwise."""
-        options = {**self._options, **options}
+        settings = self.step_options
+        options.setdefault("max_tokens", settings["max_tokens"])
+        options.setdefault("temperature", settings["temperature"])
         return make_call(Request(provider, messages, None, None, None, None, options))
 
     async def text(
@@ -92,8 +93,9 @@ class PatternRun:
         frame = FRAME.get()
         self.span = Span(frame)
         self._began = time.monotonic()
-        self._frame = frame._replace(span_id=self.span.id)
-        FRAME.set(self._frame)
+        self._frame = frame
+        if self.span:
+            FRAME.set(frame._replace(span_id=self.span.id))
         try:
             if len(self._providers) > 1:
                 # A later provider's missing price must not show only after the first is paid.

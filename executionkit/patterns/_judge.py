@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from .._callbacks import call_inline
 from .._json import without_thinking
+from .._regex import regex
 from ..engine.messages import assistant_message, system_message, text_of, user_message
 from ..engine.run import PatternRun
 from ..errors import PatternError
@@ -28,7 +29,7 @@ Reply in exactly this form:
 Feedback: <what would most improve the draft>
 Score: <a whole number from 0 to 10>"""
 _ASK_AGAIN = "I could not read one score in that. Reply only: Score: <a whole number from 0 to 10>"
-_SCORE_LINE = re.compile(r"^[ *#]*+score[ *:]*+[\d./ *]++$", re.IGNORECASE | re.MULTILINE)
+_SCORE_LINE = regex(r"^[ *#]*+score[ *:]*+[\d./ *]++$", re.IGNORECASE | re.MULTILINE)
 
 
 async def score_draft(

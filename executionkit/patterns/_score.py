@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 
-_MARKUP = re.compile(r"[*`#\"\u201c\u201d]|\[\[|\]\]|(?<!\w)['_]+|(?<!['_])['_]++(?!\w)")
+from .._regex import regex
+
+_MARKUP = regex(r"[*`#\"\u201c\u201d]|\[\[|\]\]|(?<!\w)['_]+|(?<!['_])['_]++(?!\w)")
 _RANGE = r"([01])(?: \([a-z ]{1,20}\))? ?(?:-|\u2013|to|and) ?(\d{1,3})\b(?: \([a-z ]{1,20}\))?"
 # Each holds the top of a scale in its last group.
-_SCALE = re.compile(
+_SCALE = regex(
     rf"(?:on an? )?(?:scale:? (?:of |from )?{_RANGE}|\b{_RANGE} scale|\b(\d{{1,3}})-point scale)"
     rf"|(?:(?<=score )|(?<=rating ))(?:\((?:{_RANGE}|out of (\d{{1,3}}))\)|out of (\d{{1,3}}))"
     r"|\b(?:from|between) [01] (?:to|and) (10|100)\b"
@@ -17,8 +19,8 @@ _OUT_OF = r" ?\(?(?:/|(?:points |stars )?out of(?: a possible)?|of) ?(?P<top>\d{
 _VALUE = rf"{_NUMBER}(?:{_OUT_OF}|(?P<percent> ?%| percent))?"
 _LABEL = r"(?:(?:final|overall|total|my) ){0,2}(?:score|rating|grade)"
 
-_LINE = re.compile(rf"^[- ]*+(?:{_LABEL}|overall) ?[:=]?\s{{0,3}}{_VALUE}", re.MULTILINE)
-_GIVEN = re.compile(
+_LINE = regex(rf"^[- ]*+(?:{_LABEL}|overall) ?[:=]?\s{{0,3}}{_VALUE}", re.MULTILINE)
+_GIVEN = regex(
     r"\b(?:give|rate|score|award) (?:it|this|(?:the|this) \w+) "
     rf"(?:an? )?(?:solid )?(?:(?:score|rating) of )?{_VALUE}"
 )
@@ -30,17 +32,17 @@ _IN_PROSE = [
 ]
 
 # A score ends its clause. "7 or 8", "4 stars" and "3/10 of the claims" do not.
-_ENDS = re.compile(
+_ENDS = regex(
     r" ?(?:\Z|\n|[.,;!)}<](?! ?(?:\d|or\b|maybe|perhaps))|[-\u2013\u2014(:] ?(?!or |max|out )[a-z])"
     r"| (?:because|since|overall)\b"
 )
 # Nor is it denied, imagined, quoted, the end of a range, or for one aspect.
-_UNSURE = re.compile(
+_UNSURE = regex(
     r"(?:\b(?:not|never|cannot|if|unless|could|once|claims?|says|asks?|demands|reach|earn|get|"
     r"needs?|to give|previous)\b|n['\u2019]t\b|>)[^.!\n]*\Z|\d ?(?:-|\u2013|to|or|and) ?\Z"
     r"|\b(?!overall|verdict|score|rating)[a-z]+(?: score| rating)?: ?\Z"
 )
-_CONDITION = re.compile(r"[^.!\n]{0,20}\b(?:if|unless|once)\b")
+_CONDITION = regex(r"[^.!\n]{0,20}\b(?:if|unless|once)\b")
 
 
 def read_score(reply: str) -> float | None:

@@ -9,11 +9,12 @@ from typing import Any
 
 from .._frozen import plain
 from .._json import extract_json
+from .._regex import regex
 from .._schema import describe_errors, schema_checker
 
 _DEFINITIONS = ("$defs", "definitions")
 # References that would point elsewhere once the schema is a property of another.
-_ROOTED = re.compile(r'"\$id":|"\$(?:ref|dynamicRef)": "(?!#/(?:\$defs|definitions)/)')
+_ROOTED = regex(r'"\$id":|"\$(?:ref|dynamicRef)": "(?!#/(?:\$defs|definitions)/)')
 
 
 class Shape:
@@ -51,12 +52,21 @@ class Shape:
     def read(self, text: str) -> Any:
         """The value in a reply. Raises `ValueError`, in words for the model."""
         data = extract_json(text)
-        if self._schema and data == self._schema:
+        if self._is_echo(data):
             # Where every field has a default, this would pass as an answer.
             raise ValueError("That is the schema itself, not a value that fits it.")
         if self._wrapped and isinstance(data, dict) and data.keys() == {"value"}:
             data = data["value"]
         return self._build(data)
+
+    def _is_echo(self, data: Any) -> bool:
+        """Whether a reply is the schema, even with its titles or descriptions changed."""
+        schema = self._schema or {}
+        if not (schema and isinstance(data, dict)) or "properties" in schema.get("properties", ()):
+            return False
+        fields = data.get("properties")
+        alike = isinstance(fields, dict) and fields.keys() == schema.get("properties", {}).keys()
+        return data == schema or (alike and data.get("type") == "object")
 
 
 def _read_schema(schema: object) -> tuple[dict[str, Any] | None, Callable[[Any], Any]]:
@@ -74,7 +84,13 @@ def _read_schema(schema: object) -> tuple[dict[str, Any] | None, Callable[[Any],
 
 
 def _read_type(kind: Any) -> tuple[dict[str, Any], Callable[[Any], Any]]:
-    import pydantic
+    import pydantic.json_schema
+
+    class WithoutTitles(pydantic.json_schema.GenerateJsonSchema):
+        """A field's made-up title only repeats its name, and small models copy it as the value."""
+
+        def field_title_should_be_set(self, schema: object) -> bool:
+            return False
 
     advice = "schema must be a type that pydantic takes, such as a model, or a JSON Schema dict"
     if isinstance(kind, str | list | tuple | pydantic.BaseModel):
@@ -83,7 +99,7 @@ def _read_type(kind: Any) -> tuple[dict[str, Any], Callable[[Any], Any]]:
         adapter: Any = (
             kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
         )
-        schema = adapter.json_schema()
+        schema = adapter.json_schema(schema_generator=WithoutTitles)
     except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
         raise TypeError(f"{advice}. {error.message}") from error
     if "$ref" in schema:  # A model that holds itself is only a reference to its definition.

@@ -71,15 +71,16 @@ async def test_the_value_has_the_schemas_type(kind, schema, text, value):
 
 
 async def test_the_schema_is_always_in_the_prompt_and_constrains_a_provider_that_can():
+    schema = {**Invoice.model_json_schema(), "properties": {"total": {"type": "integer"}}}
     for provider in (plain := MockProvider('{"total": 3}'), able := Constrained('{"total": 3}')):
         await structured(provider, "Read it", Invoice)
         [message] = provider.last_call.messages
         assert message["content"].startswith("Read it")
-        assert json.dumps(Invoice.model_json_schema()) in message["content"]
+        assert json.dumps(schema) in message["content"]
     assert plain.last_call.kwargs == {}
     assert able.last_call.kwargs["response_format"] == {
         "type": "json_schema",
-        "json_schema": {"name": "Invoice", "schema": Invoice.model_json_schema()},
+        "json_schema": {"name": "Invoice", "schema": schema},
     }
 
 
