@@ -53,7 +53,7 @@ class ApprovalGate:
     """Asks a callback before each tool call.
 
     Only `True` or an approving `ApprovalDecision` approves. Any other answer is a denial, and so
-    is an exception, which is logged.
+    is an exception, which is logged. The library's own errors, such as a spent budget, are raised.
 
     Args:
         callback: A sync or async function of an `ApprovalRequest`. A sync one runs in a thread,

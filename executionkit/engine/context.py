@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,6 +40,16 @@ class Frame(NamedTuple):
 FRAME: ContextVar[Frame] = ContextVar("executionkit_frame", default=Frame())  # noqa: B039
 
 
+@contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    """Change the frame for the code inside."""
+    token = FRAME.set(FRAME.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        FRAME.reset(token)
+
+
 class Span:
     """One pattern, attempt, tool call or agent run, as its listeners see it.
 
@@ -57,14 +67,9 @@ class Span:
     def __bool__(self) -> bool:
         return bool(self.listeners)
 
-    @contextmanager
-    def as_parent(self) -> Iterator[None]:
+    def as_parent(self) -> AbstractContextManager[None]:
         """Make this the parent of the spans that start inside."""
-        token = FRAME.set(FRAME.get()._replace(span_id=self.id))
-        try:
-            yield
-        finally:
-            FRAME.reset(token)
+        return changed(span_id=self.id)
 
     async def emit(
         self, kind: str, payload: Mapping[str, Any] | None, content: Mapping[str, Any] | None = None

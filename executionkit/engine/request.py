@@ -71,7 +71,8 @@ class Request:
             elif scope._shared:
                 shared.append(scope._shared)
         limit = read_budget(budget, "budget")
-        if tracker is not None:
+        # Beneath an agent that has this tracker, its account is a scope's already.
+        if tracker is not None and tracker._account not in self.accounts:
             self.accounts.insert(0, tracker._account)
         if isinstance(limit, Budget):
             if tracker is None:

@@ -14,7 +14,6 @@ from .._callbacks import call_inline, wake
 from .._checks import check_callable, check_type
 from .context import FRAME
 from .messages import user_message
-from .scopes import Scope
 
 Messages: TypeAlias = list[dict[str, Any]]
 Summarizer: TypeAlias = Callable[[Messages], Awaitable[str]]
@@ -105,10 +104,7 @@ class Summaries:
                 return base.text
             earlier = [user_message(self._prefix + base.text)] if base else []
             covers = Counter(map(repr, new)) + (base.covers if base else Counter())
-            with Scope():
-                # In a streamed turn, the summary would be taken for the start of the reply.
-                FRAME.set(FRAME.get()._replace(live=False))
-                text: str = await call_inline(summarizer, [*earlier, *new])
+            text: str = await call_inline(summarizer, [*earlier, *new])
             check_type("What summarizer returns", text, str, optional=False)
             self._known.append(_Summary(covers, text))
             return text

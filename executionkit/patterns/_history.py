@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from .._callbacks import call_inline
 from .._checks import check_type
+from ..engine.context import changed
 from ..engine.messages import user_message
 
 Message: TypeAlias = dict[str, Any]
@@ -41,7 +42,8 @@ class History:
         dropped = [self.messages[i] for i in range(self._start, start) if i != self._task]
         if dropped and self._summarizer:
             # The last summary stands for all that went before, so nothing is summarized twice.
-            summary = await call_inline(self._summarizer, [*self._summary, *dropped])
+            with changed(live=False):  # Streamed, it would be taken for the start of the reply.
+                summary = await call_inline(self._summarizer, [*self._summary, *dropped])
             check_type("What summarizer returns", summary, str, optional=False)
             self._summary = [user_message(SUMMARY_PREFIX + summary)]
             self.summaries += 1

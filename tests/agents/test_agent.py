@@ -158,6 +158,17 @@ async def test_the_tracker_gets_all_beneath_it_once_though_the_run_fails(kind):
     assert tracker.to_usage() == everything.usage == TokenUsage(30, 15, 4)
 
 
+async def test_a_tool_may_pass_the_agents_own_tracker_to_the_engine():
+    tracker = CostTracker()
+
+    async def consult() -> None:
+        await checked_complete(MockProvider([reply()]), [user_message("q")], tracker, None, None)
+
+    llm = MockProvider([asks(("consult", {})), reply()])
+    await Agent("ann", llm, tools=[consult]).set_cost_tracker(tracker).run(ASK)
+    assert tracker.to_usage() == TokenUsage(30, 15, 3)
+
+
 async def test_a_cancelled_run_is_counted_as_unconfirmed():
     (bus, events), tracker = listening(), CostTracker()
     agent = Agent("ann", Held()).set_cost_tracker(tracker).set_trace_bus(bus)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...errors import JournalError
-from ..context import FRAME
+from ..context import FRAME, changed
 from ..scopes import Scope
 
 
@@ -44,11 +44,7 @@ async def once(
             entry.erase()  # It never began.
         raise
     # A path of its own, so that skipping its calls on replay does not renumber the others.
-    token = FRAME.set(frame._replace(path=f"{frame.path}/{entry.key.hex()}", counts={}))
-    try:
-        with Scope() as inside:
-            value = await act()
-    finally:
-        FRAME.reset(token)
+    with changed(path=f"{frame.path}/{entry.key.hex()}", counts={}), Scope() as inside:
+        value = await act()
     await entry.write({"value": value, "cost": inside._account.settled}, keep=value)
     return value

@@ -19,7 +19,9 @@ def connect(path: Path, writable: bool) -> tuple[sqlite3.Connection, Charge]:
     try:
         _check_header(path, writable)
         uri = f"{path.as_uri()}?mode={'rw' if writable else 'ro'}"
-        db = sqlite3.connect(uri, 0.1, isolation_level=None, check_same_thread=False, uri=True)
+        db = sqlite3.connect(
+            uri, timeout=0.1, isolation_level=None, check_same_thread=False, uri=True
+        )
         try:
             return db, _prepare(db, path, writable)
         except BaseException:

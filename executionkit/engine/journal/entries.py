@@ -107,7 +107,7 @@ class Entry:
         for scope in self._frame.scopes:
             if scope._account is self._attachment.account:
                 break
-            if scope._journal is None:
+            if scope._journal is None and scope._account is not tracker:
                 accounts.append(scope._account)
         charge = decode_charge(body["cost"])
         _charge_as_replayed(accounts, charge)
