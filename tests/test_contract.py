@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import executionkit as ek
-from executionkit import patterns
+from executionkit import agents, patterns
 from executionkit.testing import CHECKS, Contract
 from tests.support import asks
 
@@ -140,6 +140,40 @@ def test_every_pattern_has_a_contract():
 @pytest.mark.parametrize("pattern", CONTRACTS)
 async def test_pattern_keeps_the_contract(pattern, check):
     await CONTRACTS[pattern].check(check)
+
+
+def team_reply(messages):
+    """One decision that suits a supervisor, a critic and an orchestrator alike."""
+    asked = messages[-1]["content"]
+    if '"subtasks"' in asked:
+        return '{"subtasks": [{"worker": "a", "task": "x"}, {"worker": "b", "task": "y"}]}'
+    if '"route"' in asked:
+        return '{"route": "a"}'
+    return '{"approved": false, "feedback": "more"}' if '"approved"' in asked else "an answer"
+
+
+# How to make each from three agents, its calls, and the most at once.
+TEAMS = {
+    "Pipeline": (lambda a, b, c: agents.Pipeline([a, b, c]), 3, 1),
+    "Supervisor": (lambda a, b, c: agents.Supervisor(c, {"a": a, "b": b}), 2, 1),
+    "FanOutFanIn": (lambda a, b, c: agents.FanOutFanIn([a, b], c), 3, 2),
+    "Debate": (lambda a, b, c: agents.Debate([a, b], c, rounds=2), 5, 2),
+    "Voting": (lambda a, b, c: agents.Voting([a, b, c]), 3, 3),
+    "Reflection": (lambda a, b, c: agents.Reflection(a, b, max_rounds=1), 3, 1),
+    "OrchestratorWorkers": (lambda a, b, c: agents.OrchestratorWorkers(c, [a, b]), 4, 2),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("team", TEAMS)
+async def test_team_of_agents_keeps_the_contract(team, check):
+    make, calls, at_once = TEAMS[team]
+
+    def run(provider, **options):
+        step = make(*(agents.Agent(name, provider) for name in "abc")).as_step()
+        return ek.pipe(provider, "q", step, **options)
+
+    await Contract(run, calls=calls, reply=team_reply, max_concurrency=at_once).check(check)
 
 
 def users_pattern(fault=None):

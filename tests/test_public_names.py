@@ -25,7 +25,18 @@ EXPORTS = {
         refine_loop_sync run_sync scope stream structured structured_sync system_message
         tool tool_message user_message
     """,
+    "executionkit.agents": """
+        Agent Context ContextLedger Debate FanOutFanIn LLMCallable Message MessageCompressor
+        OrchestratorWorkers Pattern Pipeline Reflection Result Role Supervisor TraceEventBus Voting
+    """,
     "executionkit.answers": "after boxed choice final_number json_field label normalized",
+    "executionkit.integrations.mcp": "mcp_tools",
+    "executionkit.integrations.otel": "OpenTelemetry",
+    "executionkit.integrations.redis": "RedisBudget RedisRateLimit RedisUnavailableError",
+    "executionkit.integrations.report": "Recorder",
+    "executionkit.integrations.temporal": """
+        BatchJob BatchProgress WORKFLOWS batch_worker submit_batch
+    """,
     "executionkit.patterns.base": "checked_complete checked_stream",
     "executionkit.testing": "CHECKS Contract",
 }
