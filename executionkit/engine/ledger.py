@@ -264,6 +264,6 @@ def _exhausted(cap: Cap, measure: int, limit: int, least: int) -> BudgetExhauste
     if unconfirmed:
         text += f" ({show(unconfirmed)} unconfirmed, held for calls whose usage never came)"
     if used < limit:
-        text += f", and this request may need {show(least)} before its second output token"
+        text += f", and this request may need {show(least)} with even one output token"
     advice = ", and set a low max_tokens so that a lost reply costs less" if unconfirmed else ""
     return cap.error(f"{text}, so this request was not sent. Raise {name} in max_cost{advice}.")

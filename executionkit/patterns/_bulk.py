@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sized
 from typing import Any, TypeAlias
 
@@ -14,6 +13,7 @@ from ..engine.run import PatternRun, library_error_in
 from ..engine.scopes import Scope
 from ..engine.tasks import Ended, cancel_all, ending_of
 from ..types import Outcome, PatternResult
+from ._progress import Progress
 from ._steps import as_text
 from ._triage import Triage
 
@@ -37,7 +37,7 @@ class Bulk:
         self._raise_any, self._show_progress = raise_any, progress
         self._running: set[asyncio.Task[Ended[None]]] = set()
         self._changed = asyncio.Event()
-        self._progress: _Progress | None = None
+        self._progress: Progress | None = None
 
     async def work(self, deliver: Deliver) -> None:
         """Give each finished outcome to `deliver`. Call it inside `run`."""
@@ -46,7 +46,7 @@ class Bulk:
         self._triage = triage = Triage(self._raise_any, self._items.shares_budget)
         if self._show_progress:
             total = len(self._prompts) if isinstance(self._prompts, Sized) else None
-            self._progress = _Progress(total, self._items.describe_spend)
+            self._progress = Progress(total, self._items.describe_spend)
         try:
             try:
                 await self._feed()
@@ -61,7 +61,7 @@ class Bulk:
                 self._progress.close(self.counts["failed"])
         if triage.doom:
             if error_of_ours := library_error_in(triage.doom):
-                error_of_ours.metadata["interrupted"] = tuple(map(_without_error, triage.held))
+                error_of_ours.metadata["interrupted"] = tuple(map(_work_so_far, triage.held))
             raise triage.doom
 
     async def _feed(self) -> None:
@@ -117,7 +117,7 @@ class Bulk:
             await self._deliver(outcome)
 
 
-def _without_error(outcome: Outcome[Any]) -> tuple[int, object]:
+def _work_so_far(outcome: Outcome[Any]) -> tuple[int, object]:
     """An unfinished item's index, and its work so far."""
     return outcome.index, getattr(outcome.error, "partial", None)
 
@@ -129,27 +129,3 @@ async def _read(prompts: Prompts) -> AsyncIterator[Any]:
     else:
         for prompt in prompts:
             yield prompt
-
-
-class _Progress:
-    """A bar on standard error, or a widget in a notebook."""
-
-    def __init__(self, total: int | None, describe_spend: Callable[[], str]) -> None:
-        from tqdm.auto import tqdm
-
-        self._bar = tqdm(total=total, unit="item", dynamic_ncols=True)
-        self._describe_spend = describe_spend
-        self._described = 0.0
-
-    def advance(self, failed: int) -> None:
-        if time.monotonic() - self._described > 0.1:
-            self._describe(failed)
-        self._bar.update()
-
-    def close(self, failed: int) -> None:
-        self._describe(failed)
-        self._bar.close()
-
-    def _describe(self, failed: int) -> None:
-        self._described = time.monotonic()
-        self._bar.set_postfix_str(f"{failed:,} failed, {self._describe_spend()}", refresh=False)
