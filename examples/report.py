@@ -59,7 +59,7 @@ def mock() -> ek.MockProvider:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", help='such as "openai:gpt-4o-mini" or "local"')
-    parser.add_argument("--tokens", type=int, default=900, help="the cap on total tokens")
+    parser.add_argument("--tokens", type=int, default=1400, help="the cap on total tokens")
     parser.add_argument("--out", type=Path, help="the page; by default, in a temporary folder")
     args = parser.parse_args()
     try:

@@ -64,6 +64,7 @@ def _data(run: Run, title: str) -> dict[str, Any]:
             "content": [text(each) for pair in _content(node.payload) for each in pair],
             "waited": round(node.waited, 6) or None,
             "held": "budget_wait" in node.notes or None,
+            "problem": node.is_problem or None,
             "retry": node.retry_delay,
             "cap": _cap([node.payload["budget"]] if "budget" in node.payload else []),
             "cost": _amounts(node.spent) if node.spent != NOTHING else None,
@@ -79,7 +80,6 @@ def _data(run: Run, title: str) -> dict[str, Any]:
         "cost": _amounts(root.spent),
         "cap": _cap(run.caps) or (rows[0].get("cap") if len(root.children) == 1 else None),
         "cached": root.spent.confirmed.cached,
-        "unpriced": root.spent.total().unpriced,
         "replayed": root.replayed.confirmed.calls,
         "states": Counter(node.state for node, _ in run.walk() if node.kind == "call"),
         "groups": _groups(run),
@@ -89,11 +89,11 @@ def _data(run: Run, title: str) -> dict[str, Any]:
 
 
 def _amounts(charge: Charge) -> list[list[float]]:
-    """Confirmed spend and, if there is any, unconfirmed, each in the order of `MEASURES`."""
+    """Confirmed spend and, if there is any, unconfirmed, each as `MEASURES` and unpriced tokens."""
 
     def measures(spend: Spend) -> list[float]:
         *counts, units = spend.measures()
-        return [*counts, units / _UNITS_A_DOLLAR]
+        return [*counts, units / _UNITS_A_DOLLAR, spend.unpriced]
 
     return list(map(measures, charge if any(charge.unconfirmed) else charge[:1]))
 

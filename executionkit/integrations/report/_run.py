@@ -44,13 +44,22 @@ class Node:
         retry = self.notes.get("retry")
         return float(retry.payload["delay"]) if retry else None
 
+    @property
+    def cut_short(self) -> bool:
+        return self.payload.get("finish_reason") in ("length", "max_tokens")
+
+    @property
+    def is_problem(self) -> bool:
+        fine = self.state in ("ok", "replayed")
+        return not fine or self.cut_short or "budget_overrun" in self.notes
+
     def remarks(self, times: bool = True) -> Iterator[str]:
         """Whatever was out of the ordinary."""
         if self.state != "ok":
             yield f"{self.state}: {printable(self.error)}" if self.error else self.state
         if self.payload.get("attempt", 1) > 1:
             yield f"attempt {self.payload['attempt']}"
-        if self.payload.get("finish_reason") in ("length", "max_tokens"):
+        if self.cut_short:
             yield "cut short"
         wait = f"waited {duration(self.waited)}" if times else "waited"
         if "budget_wait" in self.notes:

@@ -6,11 +6,13 @@ const run = JSON.parse($("data").textContent);
 const { rows, texts } = run;
 const ROW_HEIGHT = 24; // As in the style sheet.
 const MAX_GROUPS = 6;
-// Costs and caps are lists in this order.
+const MAX_OPEN_ROWS = 300;
+// Costs and caps are lists in this order. A cost ends with its tokens that had no price.
 const MEASURES = ["Calls", "Input tokens", "Output tokens", "Tokens", "Dollars"];
 const [CALLS, INPUT, OUTPUT, TOKENS, DOLLARS] = MEASURES.keys();
+const UNPRICED = MEASURES.length;
 
-const view = { measure: TOKENS, from: 0, to: run.seconds, shown: [], chosen: null };
+const view = { measure: TOKENS, from: 0, to: run.seconds, roots: [], shown: [], chosen: null };
 
 // Words and elements
 
@@ -25,6 +27,13 @@ function amount(n, measure = view.measure) {
   if (measure !== DOLLARS) return count(n);
   const digits = Math.min(10, Math.max(2, 2 - Math.floor(Math.log10(n || 1))));
   return "$" + n.toLocaleString("en-US", { minimumFractionDigits: 2, maximumFractionDigits: digits });
+}
+
+// A cost as a budget counts it, with a sign if that is only a bound.
+function bounded(cost) {
+  const n = charged(cost);
+  if (view.measure === DOLLARS && charged(cost, UNPRICED)) return n ? `${amount(n)} + ?` : "?";
+  return (doubted(cost) ? "≤ " : "") + amount(n);
 }
 
 // `step` is the smallest difference that must show.
@@ -79,13 +88,14 @@ function drawTiles() {
     const parts = [make("div", "quiet", label), make("b", "", value, limit), make("div", "quiet", note)];
     return make("div", "card", ...parts);
   };
-  const doubt = (m) => doubted(cost, m) && `up to ${amount(doubted(cost, m), m)} more unconfirmed`;
+  const doubt = (m) => doubted(cost, m) && `≤ ${amount(doubted(cost, m), m)} unconfirmed`;
   const usd = spent(cost, DOLLARS);
   const calls = spent(cost, CALLS);
-  const price = run.unpriced
-    ? `${plural(run.unpriced, "token")} had no known price`
-    : calls && `${amount(usd / calls, DOLLARS)} a call`;
-  const dollars = !run.unpriced ? amount(usd, DOLLARS) : usd ? "≥ " + amount(usd, DOLLARS) : "Unknown";
+  const unpriced = charged(cost, UNPRICED);
+  const price = unpriced
+    ? `${plural(unpriced, "token")} had no known price`
+    : usd ? `${amount(usd / calls, DOLLARS)} a call` : "no charge";
+  const dollars = !unpriced ? amount(usd, DOLLARS) : usd ? "≥ " + amount(usd, DOLLARS) : "Unknown";
   const others = ["failed", "not sent", "unfinished"].map((s) => states[s] && `${count(states[s])} ${s}`);
   const retries = rows.filter((row) => "retry" in row).length;
   const waits = rows.filter((row) => row.held).length;
@@ -105,20 +115,21 @@ function drawGroups() {
   const total = charged(run.cost) || 1;
   const tables = Object.entries(run.groups).filter(([, groups]) => groups.some(([name]) => name));
   $("groups").replaceChildren(...tables.map(([kind, groups]) => {
-    const ranked = groups.map(([name, cost]) => [name || `(no ${kind})`, charged(cost)]);
+    const ranked = groups.map(([name, cost]) => [name || `(no ${kind})`, charged(cost), bounded(cost)]);
     ranked.sort((a, b) => b[1] - a[1]);
     if (ranked.length > MAX_GROUPS + 1 && !groups.whole) {
       const rest = ranked.splice(MAX_GROUPS);
-      ranked.push([`${count(rest.length)} others`, rest.reduce((sum, [, n]) => sum + n, 0), true]);
+      const sum = rest.reduce((so, [, n]) => so + n, 0);
+      ranked.push([`${count(rest.length)} others`, sum, amount(sum), true]);
     }
-    const lines = ranked.map(([name, n, isRest]) => {
+    const lines = ranked.map(([name, n, figure, isRest]) => {
       const label = make(isRest ? "button" : "span", "clip", name);
       label.title = name;
       if (isRest) label.onclick = () => { groups.whole = true; drawGroups(); };
       const bar = make("i", kind);
       bar.style.width = `${(100 * n) / total}%`;
       const share = make("span", "amount quiet", `${Math.round((100 * n) / total)}%`);
-      return make("div", "share", label, bar, make("span", "amount", amount(n)), share);
+      return make("div", "share", label, bar, make("span", "amount", figure), share);
     });
     const table = make("div", "", make("h2", "", `Cost by ${kind}`), ...lines);
     table.id = `by-${kind}`;
@@ -137,7 +148,7 @@ function spendPoints(subject) {
 }
 
 function drawChart() {
-  const subject = view.chosen?.last > view.chosen?.index ? view.chosen : null;
+  const subject = view.chosen?.children.length ? view.chosen : null;
   const [from, to] = subject ? [subject.start, subject.end] : [0, run.seconds];
   const cap = (subject ?? run).cap?.[view.measure];
   const points = spendPoints(subject);
@@ -149,8 +160,9 @@ function drawChart() {
   const { width, height } = chart.getBoundingClientRect();
   const levels = ticks(0, top, 4, view.measure === DOLLARS ? 0 : 1);
   const left = 14 + 7 * Math.max(...levels.map(([n]) => amount(n).length));
-  const right = width - 18, floor = height - 20;
-  const x = (at) => left + ((at - from) / (to - from || 1)) * (right - left);
+  const right = width - 2, floor = height - 20;
+  const reach = right - left - 18; // Short of the edge, so that the last step shows.
+  const x = (at) => left + ((at - from) / (to - from || 1)) * reach;
   const y = (n) => floor - (n / top) * (floor - 8);
   const level = (n, name) => draw("line", { class: name, x1: left, x2: right, y1: y(n), y2: y(n) });
 
@@ -171,12 +183,12 @@ function drawChart() {
   draw("path", { class: "curve", d: origin + steps("sure") });
   if (capFits) {
     level(cap, "cap");
-    draw("text", { class: "cap-label", x: left + 4, y: y(cap) - 6 }, `cap ${amount(cap)}`);
+    draw("text", { class: "cap-label", x: right, y: y(cap) - 6, "text-anchor": "end" }, `cap ${amount(cap)}`);
   }
 
   const sum = (point) => listed(
     amount(point?.sure ?? 0), point?.all > point?.sure && `${amount(point.all - point.sure)} unconfirmed`);
-  const used = cap == null ? "no overall cap"
+  const used = cap == null ? `no overall cap on ${MEASURES[view.measure].toLowerCase()}`
     : `${cap ? count((100 * total) / cap) + "% of " : ""}the cap of ${amount(cap)}`;
   const summary = listed(sum(points.at(-1)), used);
   $("subject").textContent = subject ? `in ${texts[subject.name]}` : "";
@@ -184,8 +196,8 @@ function drawChart() {
   chart.setAttribute("aria-label", `${MEASURES[view.measure]} over time: ${summary}`);
   const cursor = draw("path", { class: "cursor" });
   chart.onpointermove = (event) => {
-    const px = Math.min(right, Math.max(left, event.clientX - chart.getBoundingClientRect().left));
-    const at = from + ((px - left) / (right - left)) * (to - from);
+    const px = Math.min(left + reach, Math.max(left, event.clientX - chart.getBoundingClientRect().left));
+    const at = from + ((px - left) / reach) * (to - from);
     cursor.setAttribute("d", `M${px},8V${floor}`);
     $("reading").textContent = `${sum(points.findLast((p) => p.at <= at))} by ${time(at)}`;
   };
@@ -200,7 +212,8 @@ function drawChart() {
 function linkRows() {
   const path = [];
   rows.forEach((row, index) => {
-    Object.assign(row, { index, last: index, parent: path[row.depth - 1], open: true });
+    Object.assign(row, { index, last: index, parent: path[row.depth - 1], children: [], open: true });
+    (row.parent?.children ?? view.roots).push(row);
     path[row.depth] = row;
   });
   for (const row of rows.toReversed()) {
@@ -215,7 +228,7 @@ function filterRows() {
   const trouble = $("trouble").checked;
   const found = query && texts.map((text) => text.toLowerCase().includes(query));
   const matches = (row) =>
-    (!trouble || isBad(row) || row.state === "unfinished" || /cut short|reserved/.test(texts[row.remarks])) &&
+    (!trouble || row.problem) &&
     (!query || found[row.name] || found[row.remarks] || row.content?.some((n, i) => i % 2 && found[n]));
   for (const row of rows) row.wanted = matches(row);
   const total = rows.filter((row) => row.wanted).length;
@@ -231,11 +244,17 @@ function filterRows() {
 }
 
 function listRows() {
+  const stack = [];
+  const visit = (siblings) => {
+    const wanted = siblings.filter((row) => row.wanted);
+    if ($("dearest").checked) wanted.sort((a, b) => charged(b.cost) - charged(a.cost));
+    for (const row of wanted.reverse()) stack.push(row);
+  };
   view.shown = [];
-  for (let n = 0; n < rows.length; n++) {
-    const row = rows[n];
-    if (row.wanted) view.shown.push(row);
-    if (!row.open) n = row.last;
+  for (visit(view.roots); stack.length; ) {
+    const row = stack.pop();
+    view.shown.push(row);
+    if (row.open) visit(row.children);
   }
   $("sheet").style.height = `${view.shown.length * ROW_HEIGHT + 8}px`;
   drawRows();
@@ -248,13 +267,13 @@ function drawRows() {
 }
 
 function rowElement(row, place) {
-  const branch = row.last > row.index;
+  const branch = row.children.length > 0;
   const twist = make("span", "twist");
   const label = make("span", `label ${branch ? "branch" : ""} ${isBad(row) ? "bad" : ""}`,
     twist, make("span", `dot ${row.kind}`), make("span", "name clip", texts[row.name]),
-    make("span", "quiet clip", texts[row.remarks]));
+    make("span", "quiet clip remarks", texts[row.remarks]), make("span", "quiet clip said", preview(row)));
   label.style.paddingLeft = `${Math.min(row.depth, 12) * 14}px`;
-  const cost = row.cost ? (doubted(row.cost) ? "≤ " : "") + amount(charged(row.cost)) : "";
+  const cost = row.cost ? bounded(row.cost) : "";
   const element = make("div", "row", label, make("span", "amount", cost), make("div", "track", ...bars(row)));
   element.style.top = `${place * ROW_HEIGHT}px`;
   element.title = listed(texts[row.name], time(row.end - row.start), texts[row.remarks]);
@@ -269,14 +288,22 @@ function rowElement(row, place) {
   return element;
 }
 
+// What a call or tool said. A folded row shows its first prompt, which tells batch items apart.
+function preview(row) {
+  if (!row.children.length) return texts[row.content?.at(-1)]?.slice(0, 120) ?? "";
+  if (row.open) return "";
+  let first = row;
+  while (!first.content && first.children.length) first = first.children[0];
+  return pairs(first.content).findLast(([role]) => role === "user")?.[1].slice(0, 120) ?? "";
+}
+
 function bars(row) {
   const sent = Math.min(row.end, row.start + (row.waited ?? 0));
-  const look = { failed: "failed", "not sent": "failed hollow", replayed: "call hollow", unfinished: `${row.kind} open` };
-  const work = row.state === "failed" && row.last > row.index ? `${row.kind} failed` : look[row.state];
+  const look = { failed: `${row.kind} failed`, "not sent": "failed hollow", replayed: "call hollow", unfinished: `${row.kind} open` };
   return [
     row.waited && bar(row.held ? "held" : "queued", row.start, sent),
     row.retry && bar("queued", row.end, row.end + row.retry),
-    bar(work ?? row.kind, sent, row.end),
+    bar(look[row.state] ?? row.kind, sent, row.end),
   ].filter(Boolean);
 }
 
@@ -332,7 +359,7 @@ function fold(row, open) {
 
 function foldAll() {
   const open = $("fold").textContent === "Expand";
-  const lone = rows[0]?.last === rows.length - 1; // Folding the only root would leave one line.
+  const lone = view.roots.length === 1; // Folding the only root would leave one line.
   for (const row of rows) row.open = open || (lone && !row.depth);
   $("fold").textContent = open ? "Collapse" : "Expand";
   listRows();
@@ -389,7 +416,7 @@ function setMeasure(measure) {
   $("unit").textContent = MEASURES[measure];
   drawGroups();
   drawChart();
-  drawRows();
+  listRows();
 }
 
 // Offers the measures that mean something here, and gives the one whose cap is nearest.
@@ -405,7 +432,7 @@ function offerMeasures() {
   }
   const used = (m) => (run.cap[m] ? charged(run.cost, m) / run.cap[m] : 1);
   const tightest = offered.filter((m) => run.cap?.[m] != null).sort((a, b) => used(b) - used(a));
-  return tightest[0] ?? (priced && !run.unpriced ? DOLLARS : TOKENS);
+  return tightest[0] ?? (priced && !charged(run.cost, UNPRICED) ? DOLLARS : TOKENS);
 }
 
 document.title = $("title").textContent = run.title;
@@ -416,9 +443,11 @@ $("notice").hidden = !$("notice").textContent;
 linkRows();
 drawTiles();
 filterRows();
+if (rows.length > MAX_OPEN_ROWS) foldAll();
 setMeasure(offerMeasures());
 drawRuler();
 $("search").oninput = $("trouble").onchange = filterRows;
+$("dearest").onchange = listRows;
 $("fold").onclick = foldAll;
 $("unzoom").onclick = () => zoom(0, run.seconds);
 $("ticks").onpointerdown = dragToZoom;
