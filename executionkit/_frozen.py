@@ -34,7 +34,9 @@ def jsonable(value: Any) -> Any:
     def other(unknown: object) -> Any:
         return plain(unknown) if isinstance(unknown, Mapping) else str(unknown)
 
-    return pydantic_core.to_jsonable_python(value, fallback=other, bytes_mode="base64")
+    return pydantic_core.to_jsonable_python(
+        value, fallback=other, bytes_mode="base64", inf_nan_mode="null"
+    )
 
 
 class _Proxy:

@@ -7,6 +7,7 @@ the values that users see.
 from __future__ import annotations
 
 import decimal
+import itertools
 import math
 import operator
 import os
@@ -157,12 +158,16 @@ def spend_of(counts: Counts, rates: Rates | None) -> Spend:
     return Spend(1, counts.input, counts.output, counts.cached, units)
 
 
+_serials = itertools.count()
+
+
 class Account:
     """The spend of one tracker or scope. Change it only under `LOCK`."""
 
-    __slots__ = ("held", "holders", "queue", "replayed", "settled")
+    __slots__ = ("held", "holders", "queue", "replayed", "serial", "settled")
 
     def __init__(self) -> None:
+        self.serial = next(_serials)
         self.settled = NOTHING
         self.replayed = NOTHING  # The part of `settled` that came from a journal.
         # The engine's reservations: their sum, those granted, and a heap of those waiting.

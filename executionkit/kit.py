@@ -14,6 +14,7 @@ from .cost import BudgetLike
 from .engine.journal.handle import Journal
 from .engine.messages import copy_messages
 from .engine.retry import RetryConfig
+from .engine.run import library_error_in
 from .engine.scopes import Scope
 from .engine.turns import Summaries, TurnQueue
 from .observability import TraceCallback
@@ -135,7 +136,12 @@ class Kit:
     ) -> T:
         """Run any pattern whose first argument is one provider, your own included."""
         with self._scope:
-            return await pattern(self.provider, *args, **kwargs)
+            try:
+                return await pattern(self.provider, *args, **kwargs)
+            except ExceptionGroup as group:
+                if error := library_error_in(group):
+                    raise error  # noqa: B904 - its own cause matters more than the group
+                raise
 
     async def turn(
         self, text: str, tools: Iterable[ToolLike] = (), **options: Unpack[_TurnOptions]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import random
@@ -66,11 +67,16 @@ async def deliver(
     listeners: Sequence[TraceCallback], event: TraceEvent | None, full: TraceEvent | None = None
 ) -> None:
     """Give `full` to the listeners that asked for content, and `event` to the others."""
+    cancelled = None
     for listener in listeners:
         chosen = full if full and wants_content(listener) else event
         if chosen is None:
             continue
         try:
             await call_inline(listener, chosen)
+        except asyncio.CancelledError as error:
+            cancelled = error  # The others must still hear it: it may carry a cost.
         except Exception:
             logger.exception("A trace callback failed on %s; the run goes on.", chosen.kind)
+    if cancelled:
+        raise cancelled

@@ -97,7 +97,7 @@ class Router:
         raise NotImplementedError
 
     def _report(self, provider: LLMProvider, error: LLMError | None, now: float) -> None:
-        """Hear that an attempt succeeded, or failed with a transient `error`."""
+        """Hear of a transient `error`, or that an attempt which began at `now` succeeded."""
         raise NotImplementedError
 
 

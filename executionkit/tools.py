@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import json
 import typing
@@ -55,6 +56,8 @@ def tool(
     options = {"name": name, "description": description, "timeout": timeout}
 
     def mark(function: F) -> F:
+        if not inspect.isfunction(function):  # A bound method, for one, takes no attributes.
+            function = typing.cast(F, functools.partial(function))
         setattr(function, _OPTIONS, {**options, "idempotent": idempotent})
         return function
 

@@ -16,13 +16,14 @@ from executionkit import (
     PatternResult,
     PermanentError,
     TokenUsage,
+    complete,
     complete_sync,
     consensus_sync,
     pipe_sync,
     run_sync,
     scope,
 )
-from tests.support import Held, settle
+from tests.support import Held, asks, settle
 
 
 async def test_a_kit_runs_patterns_and_counts_failed_ones_too():
@@ -143,3 +144,33 @@ def test_a_forked_child_starts_afresh_and_both_exit_cleanly():
     command = [sys.executable, "-c", textwrap.dedent(script)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     assert (done.stdout.split(), done.stderr) == (["one", "two", "two"], "")
+
+
+async def test_a_library_error_leaves_a_users_task_group_as_itself():
+    async def grouped(provider, fail):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail(provider, "q"))
+
+    async def bug(provider, prompt):
+        raise KeyError
+
+    kit = Kit(MockProvider(exception=PermanentError("no")))
+    with pytest.raises(PermanentError):
+        await kit.run(grouped, complete)
+    with pytest.raises(ExceptionGroup):
+        await kit.run(grouped, bug)
+
+
+async def test_a_sync_turn_does_not_wait_on_a_turn_whose_loop_it_has_stopped():
+    async def slow():
+        in_tool.set()
+        await release.wait()
+
+    in_tool, release = asyncio.Event(), asyncio.Event()
+    kit = Kit(MockProvider([asks(("slow", {})), "done"]))
+    first = asyncio.create_task(kit.turn("q", [slow]))
+    await in_tool.wait()
+    with pytest.raises(RuntimeError, match="wait for ever"):
+        run_sync(kit.turn("q"))
+    release.set()
+    await first

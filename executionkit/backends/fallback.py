@@ -12,6 +12,7 @@ from ..provider import LLMProvider, Router, check_provider
 from ..types import LLMResponse
 
 REST_SECONDS = 30.0
+_NO_REST = (-math.inf, -math.inf)
 
 
 class FallbackProvider(Router):
@@ -34,7 +35,7 @@ class FallbackProvider(Router):
             nested = provider.providers if isinstance(provider, Router) else (provider,)
             members.update({id(each): each for each in nested})
         self.providers = tuple(members.values())
-        self._resting_until = dict.fromkeys(members, -math.inf)
+        self._rests = dict.fromkeys(members, _NO_REST)  # From when, and until when.
 
     @property
     def supports_tools(self) -> bool:
@@ -73,8 +74,10 @@ class FallbackProvider(Router):
         return f"FallbackProvider({', '.join(type(each).__name__ for each in self.providers)})"
 
     def _ranked(self, now: float) -> Sequence[LLMProvider]:
-        return sorted(self.providers, key=lambda each: max(self._resting_until[id(each)], now))
+        return sorted(self.providers, key=lambda each: max(self._rests[id(each)][1], now))
 
     def _report(self, provider: LLMProvider, error: LLMError | None, now: float) -> None:
-        rest = 0.0 if error is None else error.retry_after or REST_SECONDS
-        self._resting_until[id(provider)] = now + rest
+        if error is not None:
+            self._rests[id(provider)] = now, now + (error.retry_after or REST_SECONDS)
+        elif now >= self._rests[id(provider)][0]:  # An older call's success says nothing new.
+            self._rests[id(provider)] = _NO_REST

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -100,27 +102,32 @@ class Attempt:
             raise blame(error, owner, name)
 
     async def _pay_for_reply(self) -> LLMResponse:
-        response = failure = None
+        """Settles on every path, with no await, so that nothing can interrupt that."""
+        caller = FLIGHT.get()
         try:
             await self._get_clearance()
             self._sent_at = time.monotonic()
-            token = FLIGHT.set(self._hold)
-            try:
-                reply = await self._send()
-                if not isinstance(reply, LLMResponse):
-                    raise TypeError(
-                        f"{type(self.provider).__name__}.complete() must return an LLMResponse, "
-                        f"not {type(reply).__name__}."
-                    )
-                response = reply
-            except BaseException as error:
-                failure, self.provider_failed = error, True
-                raise
-            finally:
-                if not isinstance(failure, GeneratorExit):  # That runs in the collector's context.
-                    FLIGHT.reset(token)
-        finally:
-            self._settle(response, failure)  # No await, so that nothing can interrupt it.
+            FLIGHT.set(self._hold)
+            response = await self._send()
+            if not isinstance(response, LLMResponse):
+                raise TypeError(
+                    f"{type(self.provider).__name__}.complete() must return an LLMResponse, "
+                    f"not {type(response).__name__}."
+                )
+        except GeneratorExit:
+            # Its loop was abandoned, and the collector may have run while this thread held one of
+            # our locks. A journal already has the worst case.
+            self._record = None
+            if not sys.is_finalizing():
+                _thread.start_new_thread(self._settle, (None, None))
+            raise
+        except BaseException as error:
+            FLIGHT.set(caller)
+            self.provider_failed = self._sent_at is not None
+            self._settle(None, error)
+            raise
+        FLIGHT.set(caller)
+        self._settle(response, None)
         return response
 
     async def _get_clearance(self) -> None:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Awaitable
 from typing import Any, TypeVar, cast
 
-from .call import calls_on
+from .call import work_on
 from .context import FRAME
 from .tasks import Ended, cancel_all, ending_of, start
 
@@ -92,7 +92,7 @@ def _callers_context(background: asyncio.AbstractEventLoop) -> contextvars.Conte
             "A sync wrapper was called from async code that another sync wrapper is running, and "
             "would wait for ever. Await the async function there, or make the tool a plain def."
         )
-    if current is not None and current in calls_on:
+    if current is not None and current in work_on:
         frame = FRAME.get()
         context.run(FRAME.set, frame._replace(blocked=(*frame.blocked, current)))
     return context

@@ -30,9 +30,14 @@ if TYPE_CHECKING:
 MAX_RESENDS = 8
 MAX_FREE_RATE_LIMITS = 100
 
-# Calls under way on each loop. A sync wrapper asks, before it stops that loop. Each count is
-# used only by its loop's thread, so it needs no lock.
-calls_on: dict[asyncio.AbstractEventLoop, int] = {}
+# Calls and turns under way on each loop. A sync wrapper asks, before it stops that loop.
+# Each count is used only by its loop's thread, so it needs no lock.
+work_on: dict[asyncio.AbstractEventLoop, int] = {}
+
+
+def count_work(loop: asyncio.AbstractEventLoop, change: int) -> None:
+    if count := work_on.pop(loop, 0) + change:
+        work_on[loop] = count
 
 
 async def checked_complete(
@@ -69,7 +74,7 @@ async def checked_complete(
 
 async def make_call(request: Request) -> LLMResponse:
     loop = request.loop
-    calls_on[loop] = calls_on.get(loop, 0) + 1
+    count_work(loop, 1)
     # A stream that this caller is reading may hold the budget or the turn that this call needs.
     for channel in request.frame.reading:
         channel.loosen(1)
@@ -90,9 +95,7 @@ async def make_call(request: Request) -> LLMResponse:
     finally:
         for channel in request.frame.reading:
             channel.loosen(-1)
-        calls_on[loop] -= 1
-        if not calls_on[loop]:
-            del calls_on[loop]
+        count_work(loop, -1)
 
 
 class _Call:
@@ -109,6 +112,7 @@ class _Call:
         while True:
             number += 1
             provider = self._next_provider()
+            began = self._loop.time() if self._router else 0
             route = route_for(provider)
             claim = await request.claim_on(provider, route)
             attempt = Attempt(request, provider, route, claim, number, record)
@@ -126,7 +130,7 @@ class _Call:
             await attempt.span.emit("retry", payload)
             await asyncio.sleep(delay)
         if self._router:
-            self._router._report(provider, None, self._loop.time())
+            self._router._report(provider, None, began)
         attempt.refuse_if_clamp_cut(response)
         return response
 

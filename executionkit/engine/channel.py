@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from .._spend import LOCK
@@ -73,7 +73,9 @@ class Channel(Generic[T]):
                 self.result()
                 raise StopAsyncIteration
             self._readable.clear()
-            await self._readable.wait()
+            # Another stream that this reader has open may hold what our producer is waiting for.
+            with loosened(each for each in FRAME.get().reading if each is not self):
+                await self._readable.wait()
         self._writable.set()
         return self._items.popleft()
 
@@ -87,6 +89,10 @@ class Channel(Generic[T]):
             if not (self._closed and isinstance(error, asyncio.CancelledError)):
                 raise error
         raise RuntimeError("The stream has no result, since it was not read to its end.")
+
+    @property
+    def is_drained(self) -> bool:
+        return self._closed and not self._items
 
     def loosen(self, change: int) -> None:
         """While loosened, the producer runs ahead, so that the consumer can wait for it."""
@@ -106,3 +112,15 @@ class Channel(Generic[T]):
         if self._task is None:
             raise RuntimeError("Enter a stream with `async with` before reading it.")
         return self._task
+
+
+@contextlib.contextmanager
+def loosened(channels: Iterable[Channel[Any]]) -> Iterator[None]:
+    channels = list(channels)
+    for channel in channels:
+        channel.loosen(1)
+    try:
+        yield
+    finally:
+        for channel in channels:
+            channel.loosen(-1)

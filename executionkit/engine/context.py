@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..observability import TraceCallback, TraceEvent, deliver, new_span_id, wants_content
+from ..types import TokenUsage
 from .retry import DEFAULT_RETRY, RetryConfig
 
 if TYPE_CHECKING:
@@ -50,6 +51,14 @@ def changed(**changes: Any) -> Iterator[None]:
         FRAME.reset(token)
 
 
+_NEVER_BEGUN: dict[str, dict[str, Any]] = {
+    "pattern_start": {"cost": TokenUsage()},
+    "agent_start": {"cost": TokenUsage(), "tokens": 0},
+    "llm_call_start": {"cost": TokenUsage(), "waited": 0.0},
+    "tool_call_start": {"status": "error"},
+}
+
+
 class Span:
     """One pattern, attempt, tool call or agent run, as its listeners see it.
 
@@ -81,7 +90,14 @@ class Span:
         if content and any(map(wants_content, self.listeners)):
             both = {**(payload or {}), **content}
             full = TraceEvent(kind, both, span_id=self.id, parent_id=self.parent_id)
-        await deliver(self.listeners, event, full)
+        try:
+            await deliver(self.listeners, event, full)
+        except asyncio.CancelledError as error:
+            if payload and kind.endswith("_start"):  # The caller will not get to end this span.
+                ending = {**payload, "duration": 0.0, **_NEVER_BEGUN[kind]}
+                edge = "end" if kind == "tool_call_start" else "error"
+                await self.emit_error(kind.replace("start", edge), ending, error)
+            raise
 
     async def emit_error(self, kind: str, payload: Mapping[str, Any], error: BaseException) -> None:
         # A coroutine being destroyed may not await. A message may quote a prompt or a reply.

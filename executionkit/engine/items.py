@@ -27,6 +27,8 @@ class Items:
         self._limited = [scope for scope in frame.scopes if scope._cap or scope._shared]
         self._first: Scope | None = None
         self._ended, self._spent = 0, ZERO
+        self._serial = next_rank()
+        self.resuming = bool(frame.journal and frame.journal.store.spent.confirmed.calls)
 
     @property
     def is_guessing(self) -> bool:
@@ -48,16 +50,16 @@ class Items:
         pairs = zip(need, lefts, strict=True)
         return all(left is None or each * (running + 1) <= left for each, left in pairs)
 
-    def start(self, content: str, work: Callable[[Scope], Awaitable[T]]) -> asyncio.Task[Ended[T]]:
+    def start(self, item: object, work: Callable[[Scope], Awaitable[T]]) -> asyncio.Task[Ended[T]]:
         """Run `work` in a task and a scope of its own.
 
-        Its path is its content and its number among equal items, never its position, so that
-        edited input keeps its other rows.
+        Its path is its content and its number among the batch's equal items, never its position,
+        so that edited input keeps its other rows.
         """
-        from .journal.format import digest
+        from .journal.format import digest_item
 
-        journal, path = self._frame.journal, f"{self._frame.path}/{digest(content)}"
-        number = journal.number(path) if journal else None
+        journal, path = self._frame.journal, f"{self._frame.path}/{digest_item(item)}"
+        number = journal.number(f"{self._serial} {path}") if journal else None
         inside = Scope()
         self._first = self._first or inside
 

@@ -4,6 +4,8 @@ A request that settled spend rules out is refused. One that is blocked only by c
 waits, oldest first. It stands in the queues of its caps from the innermost out to the one that
 blocks it. So only the first waiter of an inner scope is ever in an outer queue, a full inner
 budget holds up nobody outside it, and a settlement looks at the head of a queue and no further.
+The younger of two accounts counts as the inner one, since a Kit that many requests share may be
+entered inside the scope of each.
 """
 
 from __future__ import annotations
@@ -75,9 +77,9 @@ class Claim(NamedTuple):
     max_tokens: int
 
     def at(self, max_tokens: int) -> Spend:
-        (calls, input_, _, _, units, unpriced), each = self.fixed, self.per_token
+        (calls, input_, output, _, units, unpriced), each = self.fixed, self.per_token
         units, unpriced = units + each.units * max_tokens, unpriced + each.unpriced * max_tokens
-        return Spend(calls, input_, max_tokens, 0, units, unpriced)
+        return Spend(calls, input_, output + max_tokens, 0, units, unpriced)
 
 
 class Reservation(Flight):
@@ -99,7 +101,8 @@ class Reservation(Flight):
         rank: int,
     ) -> None:
         super().__init__()
-        self.claim, self.accounts, self.caps = claim, accounts, caps
+        self.claim, self.accounts = claim, accounts
+        self.caps = sorted(caps, key=lambda cap: -cap.account.serial) if len(caps) > 1 else caps
         self.max_tokens = claim.max_tokens
         self.clamped_by: Cap | None = None
         self.blocker: Cap | None = None
@@ -181,7 +184,7 @@ class Reservation(Flight):
     def _clamp(self) -> None:
         """Fit `max_tokens` to settled spend alone: what others hold will mostly come back."""
         fixed, per_token = self.claim.fixed.measures(), self.claim.per_token.measures()
-        self.max_tokens, self.clamped_by = self.claim.max_tokens, None
+        before, self.max_tokens, self.clamped_by = self.max_tokens, self.claim.max_tokens, None
         for cap in self.caps:
             used = cap.account.settled.total().measures()
             for measure, limit in cap.limits:
@@ -190,7 +193,7 @@ class Reservation(Flight):
                     raise _exhausted(cap, measure, limit, fixed[measure] + each)
                 if each and room // each < self.max_tokens:
                     self.max_tokens, self.clamped_by = room // each, cap
-        if self.max_tokens != self._need.output:
+        if self.max_tokens != before:
             self._need = self.claim.at(self.max_tokens)
 
     def _refuse_deadlock(self, cap: Cap) -> None:

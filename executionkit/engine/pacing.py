@@ -160,9 +160,10 @@ class Gate:
         if limit.max_concurrency and self.in_flight >= limit.max_concurrency and not urgent:
             return math.inf
         interval = self._learner.interval(now)
+        # A learned rate rises with time, so look again soon.
+        delay = min(self._last_sent + interval - now, 1) if interval else 0
         if limit.requests_per_minute:
-            interval = max(interval, MINUTE / limit.requests_per_minute)
-        delay = self._last_sent + interval - now if interval else 0
+            delay = max(delay, self._last_sent + MINUTE / limit.requests_per_minute - now)
         if limit.tokens_per_minute:
             while self._minute and self._minute[0].time + MINUTE <= now:
                 expired = self._minute.popleft()

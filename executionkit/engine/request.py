@@ -10,7 +10,6 @@ from typing import Any
 from .._callbacks import call_inline
 from .._checks import check_callable, check_int, check_number, check_type
 from .._frozen import plain
-from .._spend import Account
 from ..cost import BudgetLike, CostTracker, SharedBudget, read_budget
 from ..observability import TraceCallback
 from ..provider import DEFAULT_MAX_TOKENS, LLMProvider, Router, check_provider
@@ -23,6 +22,7 @@ from .messages import copy_messages
 from .pricing import claim_for
 from .retry import RetryConfig
 from .route import Route, route_for
+from .scopes import accounts_and_caps
 
 # Each would let the vendor bill more output than was reserved, or change how the reply comes.
 _REFUSED = {
@@ -61,15 +61,9 @@ class Request:
         self.tracker = tracker
         self.loop = asyncio.get_running_loop()
 
-        self.accounts: list[Account] = []
-        self.caps: list[Cap] = []
-        shared = []
-        for scope in frame.scopes:
-            self.accounts.append(scope._account)
-            if scope._cap:
-                self.caps.append(scope._cap)
-            elif scope._shared:
-                shared.append(scope._shared)
+        self.journal_key = ""
+        self.accounts, self.caps = accounts_and_caps(frame)
+        shared = [scope._shared for scope in frame.scopes if scope._shared]
         limit = read_budget(budget, "budget")
         # Beneath an agent that has this tracker, its account is a scope's already.
         if tracker is not None and tracker._account not in self.accounts:

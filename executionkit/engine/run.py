@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
 
 from .._checks import check_int, check_number, check_type
@@ -13,7 +14,7 @@ from ..observability import TraceCallback
 from ..provider import LLMProvider, check_provider
 from ..types import LLMResponse, PatternResult, TerminationReason, TokenUsage
 from .call import make_call
-from .context import FRAME, Span
+from .context import FRAME, Span, changed
 from .request import Request, check_prices
 from .retry import RetryConfig
 from .scopes import Scope, remaining_in
@@ -64,7 +65,13 @@ class PatternRun:
         settings = self.step_options
         options.setdefault("max_tokens", settings["max_tokens"])
         options.setdefault("temperature", settings["temperature"])
-        return make_call(Request(provider, messages, None, None, None, None, options))
+        self._last = Request(provider, messages, None, None, None, None, options)
+        return make_call(self._last)
+
+    def acting_on_reply(self) -> AbstractContextManager[None]:
+        """Tie what is journalled inside to the last `reply`, so no other call is given it."""
+        key = self._last.journal_key
+        return changed(path=f"{FRAME.get().path}/{key}", counts={}) if key else nullcontext()
 
     async def text(
         self, provider: LLMProvider, messages: Sequence[Mapping[str, Any]], **options: Any

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from .._checks import check_callable, check_type
 from .._spend import MEASURES, Account
 from ..cost import BudgetLike, SharedBudget, read_budget
-from ..observability import TraceCallback
+from ..observability import TraceCallback, logger
 from ..types import Budget, TokenUsage
 from .context import FRAME, Frame
 from .journal.handle import Journal
@@ -46,6 +46,8 @@ class Scope:
             if not isinstance(journal, Journal):
                 raise TypeError(f"journal must be a Journal(path), not {type(journal).__name__}.")
             self._journal = entries.Attachment(journal, self._account)
+            if self._cap and self._cap.budget.usd and self._account.settled.total().unpriced:
+                logger.warning("%r holds calls with no price, which usd cannot count.", journal)
         self._trace = trace
         self._retry = retry
         # Entered along with this one, wherever that happens. Outermost first.
@@ -104,7 +106,9 @@ def scope(
     """Count, cap and trace every call made inside a `with` block, in sync or async code.
 
     Scopes nest, and an inner budget can only tighten an outer one. Do not `yield` inside one:
-    it would stay in force in the code that reads the generator.
+    it would stay in force in the code that reads the generator. Tasks, tools and
+    `asyncio.to_thread` inherit it. A thread of your own does not: give it a `Kit`, or have it
+    enter the scope too.
 
     Args:
         max_cost: The ceiling on the calls inside.
@@ -132,3 +136,12 @@ def remaining_in(scopes: Iterable[Scope]) -> Budget:
             for name, found in limits.items()
         }
     )
+
+
+def accounts_and_caps(frame: Frame) -> tuple[list[Account], list[Cap]]:
+    accounts, caps = [], []
+    for each in frame.scopes:
+        accounts.append(each._account)
+        if each._cap:
+            caps.append(each._cap)
+    return accounts, caps

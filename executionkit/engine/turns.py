@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._callbacks import call_inline, wake
 from .._checks import check_callable, check_type
+from .call import count_work
+from .channel import loosened
 from .context import FRAME
 from .messages import user_message
 
@@ -38,18 +40,15 @@ class TurnQueue:
             self._line.append(ticket)
             if len(self._line) == 1:
                 ticket.set_result(None)
+        count_work(ticket.get_loop(), 1)
         try:
             # The turn ahead may be a stream that waits for this very caller to read on.
-            for channel in reading:
-                channel.loosen(1)
-            try:
+            with loosened(reading):
                 await ticket
-            finally:
-                for channel in reading:
-                    channel.loosen(-1)
             _INSIDE.set((*inside, ticket))
             yield
         finally:
+            count_work(ticket.get_loop(), -1)
             self._leave(ticket)
             if ticket in _INSIDE.get():  # Not so when the coroutine is being collected.
                 _INSIDE.set(inside)

@@ -90,7 +90,10 @@ async def batch(
 
 
 class BatchStream(Generic[T]):
-    """The outcomes of `iter_batch`. Leaving its block early cancels the items under way."""
+    """The outcomes of `iter_batch`. Leaving its block early cancels the items under way.
+
+    Outcomes that had finished and were not yet read can still be iterated over afterwards.
+    """
 
     def __init__(self, bulk: Bulk) -> None:
         self._bulk = bulk
@@ -117,6 +120,8 @@ class BatchStream(Generic[T]):
         return self
 
     async def __anext__(self) -> Outcome[T]:
+        if self._channel.is_drained:
+            raise StopAsyncIteration
         return await self._channel.get()
 
 

@@ -128,7 +128,8 @@ async def react_loop(
             loop.add_reply(reply)
             if not reply.has_tool_calls:
                 return run.result(whole_text(reply), **loop.state())
-            await loop.run_tools(reply)
+            with run.acting_on_reply():
+                await loop.run_tools(reply)
             if on_checkpoint:
                 await call_inline(on_checkpoint, index, plain(loop.state()))
         raise MaxIterationsError(

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -354,3 +355,32 @@ async def test_bad_arguments_are_refused_before_any_call(change, error, words):
     with pytest.raises(error, match=words):
         await checked_complete(**{"provider": provider, **good, **change})
     assert provider.call_count == 0
+
+
+async def test_one_requests_full_scope_holds_up_no_other_user_of_a_kit():
+    provider = Held()
+    kit = Kit(provider, max_cost=Budget(output_tokens=1000))
+    with scope(Budget(output_tokens=15)):
+        calls = [begin(kit, "tight"), begin(kit, "tight")]
+    calls.append(begin(kit, "other"))
+    await settle()
+    assert provider.prompts == ["tight", "other"]
+    for _ in calls:
+        await provider.release(reply(output_tokens=1))
+    await asyncio.gather(*calls)
+
+
+def test_a_call_abandoned_with_its_loop_is_settled_when_collected():
+    class Silent:
+        async def complete(self, messages, **options):
+            await asyncio.Event().wait()
+
+    kit, loop = Kit(Silent(), max_cost=Budget(output_tokens=15)), asyncio.new_event_loop()
+    task = loop.create_task(kit.complete("q", max_tokens=10))
+    loop.run_until_complete(settle())
+    loop.close()
+    del task
+    gc.collect()
+    with kit.scope:
+        assert complete_sync(MockProvider(["a"]), "q", max_tokens=10).value == "a"
+    assert kit.usage.unconfirmed.output_tokens == 10

@@ -327,3 +327,12 @@ async def test_a_fallback_works_outside_the_engine_and_closes_its_members():
     assert (first.call_count, closed) == (1, [0])
     assert (fallback.supports_tools, fallback.supports_schema) == (True, False)
     assert repr(fallback) == "FallbackProvider(MockProvider, MockProvider)"
+
+
+@on_virtual_clock
+async def test_an_older_calls_success_does_not_end_a_providers_rest():
+    first, spare = Limited(rate=0, burst=1, retry_after=60, latency=1), Limited()
+    fallback = FallbackProvider(first, spare)
+    await burst(fallback, 2)
+    await burst(fallback, 1)
+    assert (len(first.times), len(spare.times), now() < 2) == (2, 2, True)

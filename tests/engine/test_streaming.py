@@ -186,3 +186,9 @@ async def test_misuse_is_explained():
             await pieces.__aenter__()
     with pytest.raises(TypeError, match="no await"):
         stream(await complete(MockProvider(["a"]), "q"))
+
+
+async def test_two_open_streams_do_not_wait_for_each_other():
+    kit = Kit(MockProvider([LONG]), max_cost=Budget(output_tokens=1000))
+    async with stream(kit.pipe("q", complete, complete)) as a, stream(kit.complete("q")) as b:
+        assert ["".join(await read(run.text())) for run in (a, b)] == [LONG * 2, LONG]

@@ -315,3 +315,19 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.delitem(sys.modules, "executionkit.integrations.otel")
     with pytest.raises(ImportError, match=r"\[otel\]"):
         importlib.import_module("executionkit.integrations.otel")
+
+
+@pytest.mark.parametrize("kind", ["pattern_start", "llm_call_start", "llm_call_end", "pattern_end"])
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_timeout_inside_another_listener_leaves_no_span_current(otel, kind, order):
+    async def stall(event):
+        if event.kind == kind:
+            deadline.reschedule(0)
+            await asyncio.Event().wait()
+
+    outer, inner = (otel.listener, stall)[::order]
+    with pytest.raises(TimeoutError), ek.scope(trace=outer):
+        async with asyncio.timeout(None) as deadline:
+            await ek.complete(MockProvider("a"), "q", trace=inner)
+    assert trace.get_current_span() is trace.INVALID_SPAN
+    assert bool(otel.points(INPUT)) == kind.endswith("end")

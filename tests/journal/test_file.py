@@ -154,6 +154,8 @@ def python(script, path):
 
 def test_a_second_process_is_refused_and_the_first_goes_on(path):
     with Journal(path) as journal, Journal(path):
+        if sys.platform == "linux":
+            path.read_bytes()  # As a backup would. That drops SQLite's own lock.
         refused = python("import sys, executionkit as ek; ek.Journal(sys.argv[1])", path)
         assert "JournalError" in refused.stderr
         assert "in use by another process" in refused.stderr

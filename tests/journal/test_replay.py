@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import functools
 import itertools
 import shutil
 from pathlib import Path
@@ -309,3 +311,80 @@ async def test_a_format_1_journal_still_replays(rerun, path, mode):
     assert said == ["Tide?", None, "High at nine", "It is high at nine."]
     assert samples == [("1", "2"), ("3", "4"), ("5", "6")]
     assert cost == rerun.kit.usage == TokenUsage(21, 19, 9, usd=0.000059)
+
+
+async def test_a_tool_result_belongs_to_the_reply_that_asked_for_it(rerun):
+    def balance(customer: str):
+        ran.append(customer)
+        return f"{customer} has 5"
+
+    def model(messages):
+        if faults:
+            return faults.pop()
+        return asks(("balance", {})) if len(messages) == 1 else messages[-1]["content"]
+
+    async def serve(provider):
+        for who in ("ann", "bob"):
+            with contextlib.suppress(ProviderError):
+                tools = [functools.partial(balance, customer=who)]
+                told[who] = (await react_loop(provider, "My balance?", tools)).value
+
+    ran, told, faults = [], {}, [ProviderError("down")]
+    for _ in range(2):
+        await rerun(MockProvider([model]), serve)
+    assert (told, ran) == ({"ann": "ann has 5", "bob": "bob has 5"}, ["bob", "ann"])
+
+
+async def test_a_replay_must_fit_an_inner_cap_too(rerun):
+    rows, cap = list("abcdefgh"), Budget(llm_calls=4)
+    await rerun(counting(), batch, rows[4:], max_cost=cap)
+    with pytest.raises(BudgetExhaustedError) as caught:
+        await rerun(counting(), batch, rows, max_cost=cap)
+    assert caught.value.cost.llm_calls == 4
+
+
+class Ticket:
+    def __init__(self, text):
+        self.text, self.tags, self.handle = text, {"new", "web"}, object()
+
+
+async def test_objects_are_known_by_their_fields(rerun):
+    def step(provider, ticket):
+        return complete(provider, "same")
+
+    provider = counting()
+    first = await rerun(provider, batch, [Ticket("a"), Ticket("b")], step)
+    again = await rerun(provider, batch, [Ticket("b"), Ticket("a")], step)
+    assert [each.result for each in again.value] == [each.result for each in first.value][::-1]
+
+
+async def test_a_batch_run_again_on_one_kit_retries_only_its_failures(path):
+    provider = MockProvider([ProviderError("down"), *"abcdefghij"])
+    with Journal(path) as journal:
+        kit = Kit(provider, journal=journal, retry=NO_RETRY)
+        failed = [(await kit.run(batch, list("12345"))).metadata["failed"] for _ in range(2)]
+    assert (failed, provider.call_count, kit.usage.llm_calls) == ([1, 0], 6, 6)
+
+
+@pytest.mark.parametrize("mode", ["resume", "replay"])
+async def test_a_rerun_under_a_spent_cap_gives_every_recorded_row(rerun, mode):
+    provider = MockProvider([lambda m: ProviderError("down") if m[0]["content"] == "3" else "a"])
+    for each_mode in ("resume", mode):
+        rows = map(str, itertools.count())
+        with pytest.raises(BudgetExhaustedError) as caught:
+            await rerun(provider, batch, rows, cap=Budget(llm_calls=20), mode=each_mode)
+        assert sum(each.ok for each in caught.value.partial) == 19
+
+
+async def test_a_strict_replay_keeps_a_failures_status(rerun):
+    provider = MockProvider(exception=ProviderError("down", status=503))
+    for mode in ("resume", "replay"):
+        with pytest.raises(ProviderError) as caught:
+            await rerun(provider, complete, "q", mode=mode)
+        assert caught.value.status == 503
+
+
+async def test_a_dollar_cap_warns_of_recorded_calls_with_no_price(rerun, caplog):
+    await rerun(counting(), complete, "q")
+    await rerun(counting(price=Price(1, 1)), complete, "q", cap=Budget(usd=1))
+    assert "no price" in caplog.text

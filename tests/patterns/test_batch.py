@@ -1,7 +1,9 @@
 import asyncio
 import functools
+import io
 import itertools
 import json
+import math
 import pickle
 
 import pydantic
@@ -159,7 +161,7 @@ async def test_iter_batch_reads_lazily_and_leaving_cancels_the_rest():
         await anext(outcomes)
         for _ in range(10):
             await settle()
-    assert 0 < outcomes.usage.llm_calls < next(numbers) < 20
+    assert 0 < outcomes.usage.llm_calls <= next(numbers) < 20
     assert asyncio.all_tasks() == before
 
 
@@ -202,9 +204,16 @@ async def test_outcomes_turn_into_json_records():
     result = await batch(shout(price=Price(1, 1)), [{"text": "a"}, {}], label)
     good, bad = json.loads(json.dumps([each.to_record() for each in result.value]))
     assert good == {
-        "index": 0, "prompt": {"text": "a"}, "value": {"name": "A"}, "score": 0.5,
-        "error": None, "error_type": None,
-        "llm_calls": 1, "input_tokens": 1, "output_tokens": 1, "usd": 2e-6,
+        "index": 0,
+        "prompt": {"text": "a"},
+        "value": {"name": "A"},
+        "score": 0.5,
+        "error": None,
+        "error_type": None,
+        "llm_calls": 1,
+        "input_tokens": 1,
+        "output_tokens": 1,
+        "usd": 2e-6,
     }
     assert (bad.keys(), bad["value"], bad["error_type"]) == (good.keys(), None, "KeyError")
 
@@ -240,3 +249,65 @@ async def test_bad_arguments_are_refused_before_any_call(options, error, words):
     with pytest.raises(error, match=words):
         await batch(provider, **{"prompts": PROMPTS, **options})
     assert provider.call_count == 0
+
+
+async def test_items_reach_the_step_untouched_whatever_they_are():
+    async def step(provider, item):
+        return PatternResult(item.read() if hasattr(item, "read") else "seen")
+
+    cycle = []
+    cycle.append(cycle)
+    items = [io.StringIO("text"), cycle, {frozenset("a"): 1}, {"\ud800": 1}, math.nan]
+    outcomes = (await batch(shout(), items, step)).value
+    assert [each.result.value for each in outcomes] == ["text", *["seen"] * 4]
+    assert outcomes[-1].to_record()["prompt"] is None
+
+
+@pytest.mark.parametrize("rows", [[0], [5, 6], [58], [59]])
+async def test_outsized_rows_fail_alone_wherever_they_stand(rows):
+    prompts = ["x" * 10**5 if n in rows else each for n, each in enumerate(PROMPTS)]
+    result = await batch(shout(), prompts, max_cost=Budget(total_tokens=50_000), max_tokens=5)
+    assert [each.index for each in result.value if not each.ok] == rows
+
+
+async def test_an_outage_stops_the_run_before_it_eats_the_budget():
+    provider = shout(dict.fromkeys(PROMPTS[5:], ProviderError("down")))
+    with pytest.raises(ProviderError) as caught:
+        await batch(provider, PROMPTS, max_concurrency=2, retry=NO_RETRY)
+    assert sum(each.ok for each in caught.value.partial) == 5
+    assert provider.call_count <= 5 + 14
+
+
+async def test_a_step_that_never_works_raises():
+    with pytest.raises(ValueError, match="strategy"):
+        await batch(shout(), PROMPTS, functools.partial(consensus, strategy="majorty"))
+
+
+@pytest.mark.parametrize("status", [400, 401])
+@on_virtual_clock
+async def test_a_failure_shows_while_the_input_is_silent(status):
+    async def rows():
+        yield "a"
+        await asyncio.Event().wait()
+
+    provider = MockProvider(exception=PermanentError("no", status=status))
+    async with iter_batch(provider, rows()) as outcomes:
+        [ending] = await asyncio.gather(anext(outcomes), return_exceptions=True)
+    assert (ending if status == 401 else ending.error) is provider.exception
+
+
+async def test_no_item_is_read_and_then_lost():
+    rows = iter(PROMPTS)
+    provider = shout({PROMPTS[3]: PermanentError("bad key", status=401)})
+    with pytest.raises(PermanentError) as caught:
+        await batch(provider, rows, max_concurrency=1)
+    accounted = len(caught.value.partial) + len(caught.value.metadata["interrupted"])
+    assert accounted + len(list(rows)) == len(PROMPTS)
+
+
+async def test_outcomes_left_unread_are_still_there_after_the_block():
+    async with iter_batch(shout(), PROMPTS, max_concurrency=4) as outcomes:
+        await anext(outcomes)
+        for _ in range(10):
+            await settle()
+    assert 1 + len([each async for each in outcomes]) == outcomes.usage.llm_calls > 8

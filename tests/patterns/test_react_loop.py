@@ -145,6 +145,7 @@ async def test_methods_partials_and_callable_objects_are_tools():
         return [user, limit]
 
     tools = [Shop().lookup, Shop(), functools.partial(orders, user="ann")]
+    tools[0] = tool(name="price", idempotent=True)(tools[0])
     calls = [("price", {"item": "tea"}), ("Shop", {"count": 2}), ("orders", {"limit": 1})]
     *seen, hijack = await observe(tools, *calls, ("orders", {"limit": 1, "user": "bob"}))
     assert seen == ["tea: 3", "2", '["ann", 1]']

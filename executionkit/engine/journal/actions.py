@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import JournalError
 from ..context import FRAME, changed
-from ..scopes import Scope
+from ..scopes import Scope, accounts_and_caps
 
 
 async def once(
@@ -26,7 +26,7 @@ async def once(
     entry = Entry(frame, {"kind": kind, "name": name, "details": digest(details)})
     body = await entry.look_up()
     if body and "value" in body:
-        entry.charge_replay(body)
+        await entry.charge_replay(body, *accounts_and_caps(frame))
         return body["value"]
     if entry.replay_only:
         raise await entry.miss(f"the {kind} {name!r}")

@@ -20,21 +20,20 @@ class CallRecord:
         self._request = request
         self._entry = Entry(request.frame, _outline(request))
         self._intent = self._cost = NOTHING
+        request.journal_key = self._entry.key.hex()
 
     async def replay(self) -> LLMResponse | None:
         """The recorded reply, charged and traced, or `None` if the call is to be sent."""
         request, entry = self._request, self._entry
         body = await entry.look_up() or {}
-        if "value" not in body and not entry.replay_only:
+        if "value" not in body and not (body and entry.replay_only):
             return None
-        if not body:
-            last = text_of(request.messages[-1])
-            raise await entry.miss(f"the request that ends {last[-80:]!r}")
-        charge = entry.charge_replay(body, request.tracker._account if request.tracker else None)
+        charge = await entry.charge_replay(body, request.accounts, request.caps)
         if "error" in body:
             kind = getattr(errors, body["error"], None)
             known = isinstance(kind, type) and issubclass(kind, errors.LLMError)
-            raise (kind if kind and known else errors.LLMError)("This call failed when recorded.")
+            kind = kind if kind and known else errors.LLMError
+            raise kind("This call failed when it was recorded.", status=body["status"])
         response = decode_response(body["value"])
         span = Span(request.frame)
         about = {**request.describe(request.provider), "attempt": 1, "replayed": True}
@@ -47,10 +46,13 @@ class CallRecord:
         await span.emit("llm_call_end", payload, {"response": response})
         return response
 
-    def intend(self, worst: Spend) -> Awaitable[None]:
+    async def intend(self, worst: Spend) -> None:
         """Store an attempt's worst case, which stands as unconfirmed if we die in flight."""
+        if self._entry.replay_only:  # Only now, so that a run that a budget stopped stops alike.
+            last = text_of(self._request.messages[-1])
+            raise await self._entry.miss(f"the request that ends {last[-80:]!r}")
         self._intent = Charge(ONE_CALL, worst.minus(ONE_CALL))
-        return self._entry.write(None, self._intent)
+        await self._entry.write(None, self._intent)
 
     def settle(
         self, charge: Charge, response: LLMResponse | None, error: BaseException | None
@@ -65,7 +67,7 @@ class CallRecord:
             body = {"value": encode_response(response), "cost": self._cost}
         elif isinstance(error, errors.LLMError):
             # Only a strict replay uses this. The message is left out: it might quote a key.
-            body = {"error": type(error).__name__, "cost": self._cost}
+            body = {"error": type(error).__name__, "status": error.status, "cost": self._cost}
         return self._entry.write(body, change, keep=response)
 
 

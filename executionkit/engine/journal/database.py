@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..._spend import NOTHING, Charge
@@ -14,29 +16,49 @@ from .format import APPLICATION_ID, SCHEMA, VERSION, decode_charge, seal, unseal
 FAULTS = (sqlite3.Error, OSError, ValueError)
 
 
-def connect(path: Path, writable: bool) -> tuple[sqlite3.Connection, Charge]:
+def connect(
+    path: Path, writable: bool, closing: contextlib.ExitStack
+) -> tuple[sqlite3.Connection, Charge]:
     """A checked connection, and the spend that the file holds. A writer holds the file alone."""
     try:
         _check_header(path, writable)
+        if writable:
+            closing.enter_context(_locked(path))
         uri = f"{path.as_uri()}?mode={'rw' if writable else 'ro'}"
         db = sqlite3.connect(
             uri, timeout=0.1, isolation_level=None, check_same_thread=False, uri=True
         )
-        try:
-            return db, _prepare(db, path, writable)
-        except BaseException:
-            db.close()
-            raise
+        closing.callback(db.close)
+        spent = _prepare(db, path, writable)
+        if writable:
+            closing.callback(_fold_log, db)
+        return db, spent
     except FAULTS as error:
         raise explain(path, error) from error
 
 
-def disconnect(db: sqlite3.Connection, writable: bool) -> None:
-    if writable:
-        # Fold the log in, to leave one file. If that fails the log stays, and is read next time.
-        with contextlib.suppress(sqlite3.Error):
-            db.execute("PRAGMA journal_mode = DELETE")
-    db.close()
+def _fold_log(db: sqlite3.Connection) -> None:
+    """Leave one file. If that fails the log stays, and is read next time."""
+    with contextlib.suppress(sqlite3.Error):
+        db.execute("PRAGMA journal_mode = DELETE")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """A second lock: SQLite's is lost if other code in this process so much as copies the file."""
+    if sys.platform != "linux":  # On macOS it would clash with SQLite's, and Windows needs none.
+        yield
+        return
+    import fcntl
+
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        owner = os.getpid()
+        try:
+            yield
+        finally:
+            if os.getpid() == owner:  # A forked child shares the lock, and would keep it alive.
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _check_header(path: Path, writable: bool) -> None:
@@ -90,7 +112,7 @@ def _prepare(db: sqlite3.Connection, path: Path, writable: bool) -> Charge:
 
 def explain(path: Path, error: Exception) -> JournalError:
     code = getattr(error, "sqlite_errorname", "")
-    if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+    if isinstance(error, BlockingIOError) or code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
         cause = "is in use by another process. Wait for it to end, or choose another path."
     elif code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
         cause = f"cannot be written ({error}); the disk may be full. Free space and run again."

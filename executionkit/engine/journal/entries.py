@@ -6,21 +6,21 @@ before in that branch. None of these depends on timing.
 
 from __future__ import annotations
 
+import asyncio
 import itertools
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..._spend import LOCK, NOTHING, ZERO, Account, Charge
 from ...errors import JournalError
 from ..context import Frame
+from ..ledger import Cap, Claim, Reservation
 from .format import decode_charge, digest, entry_key, seal, unseal
 from .handle import Journal
 from .store import closed
 
 if TYPE_CHECKING:
     import sqlite3
-
-_serials = itertools.count()
 
 
 class Attachment:
@@ -31,14 +31,14 @@ class Attachment:
             raise closed(journal.path)
         self.journal, self.store, self.account = journal, journal._store, account
         self.counts: dict[tuple[str, str], int] = {}
-        self._serial = next(_serials)
-        _charge_as_replayed([account], self.store.spent)
+        with LOCK:
+            account.settled = account.replayed = self.store.spent
 
     def number(self, name: str) -> Awaitable[int]:
         """How many times `name` was numbered before. The order is that of calling, not awaiting."""
 
         def count(db: sqlite3.Connection) -> Any:
-            key = [f"{self._serial} {name}"]
+            key = [name]
             db.execute(
                 "INSERT INTO seen VALUES (?, 0) ON CONFLICT (name) DO UPDATE SET count = count + 1",
                 key,
@@ -101,16 +101,33 @@ class Entry:
     def erase(self) -> None:
         self._store.write(self.key, None)
 
-    def charge_replay(self, body: Mapping[str, Any], tracker: Account | None = None) -> Charge:
-        """Count an entry's cost inside the journal's scope, which has been charged it already."""
-        accounts = [tracker] if tracker else []
-        for scope in self._frame.scopes:
-            if scope._account is self._attachment.account:
-                break
-            if scope._journal is None and scope._account is not tracker:
-                accounts.append(scope._account)
-        charge = decode_charge(body["cost"])
-        _charge_as_replayed(accounts, charge)
+    async def charge_replay(
+        self, body: Mapping[str, Any], accounts: Sequence[Account], caps: Sequence[Cap]
+    ) -> Charge:
+        """Count an entry's cost inside the journal's scope, which has been charged it already.
+
+        It must fit the caps there, as it had to when it was paid for.
+        """
+        frame = self._frame
+        inside = itertools.takewhile(
+            lambda s: s._account is not self._attachment.account, frame.scopes
+        )
+        spared = {scope._account for scope in frame.scopes}
+        spared -= {scope._account for scope in inside if scope._journal is None}
+        accounts = [account for account in accounts if account not in spared]
+        caps = [cap for cap in caps if cap.account not in spared]
+        charge, loop = decode_charge(body["cost"]), asyncio.get_running_loop()
+        claim = Claim(charge.total(), ZERO, 0)
+        hold, paid = Reservation(claim, accounts, caps, loop, frame.blocked, frame.rank), NOTHING
+        try:
+            if not hold.take():
+                await hold.wait()
+            paid = charge
+        finally:
+            hold.settle(paid)
+        with LOCK:
+            for account in accounts:
+                account.replayed = account.replayed.plus(charge)
         return charge
 
     async def miss(self, what: str) -> JournalError:
@@ -146,12 +163,3 @@ def _differences(asked: Mapping[str, Any], recorded: Mapping[str, Any]) -> list[
             readable = name in ("model", "name") or not isinstance(new or old, str)
             found.append(f"{name} ({old!r} then, {new!r} now)" if readable else name)
     return found
-
-
-def _charge_as_replayed(accounts: Iterable[Account], charge: Charge) -> None:
-    if not any(charge.unconfirmed):
-        charge = Charge(charge.confirmed, ZERO)
-    with LOCK:
-        for account in accounts:
-            account.settled = account.settled.plus(charge)
-            account.replayed = account.replayed.plus(charge)

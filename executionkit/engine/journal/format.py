@@ -7,11 +7,11 @@ from __future__ import annotations
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from ..._frozen import plain
-from ..._spend import Charge, Spend
+from ..._spend import ZERO, Charge, Spend
 from ...types import LLMResponse, ToolCall
 
 VERSION = 1
@@ -30,6 +30,26 @@ _COMPACT = json.JSONEncoder(separators=(",", ":"), default=str)
 
 def digest(value: object) -> str:
     return hashlib.blake2b(_CANONICAL.encode(plain(value)).encode(), digest_size=16).hexdigest()
+
+
+def digest_item(item: object, depth: int = 8) -> str:
+    """A batch item's content, alike in every process. It never consumes the item, or fails on it.
+
+    What cannot be told apart counts as equal, and is then known by its number.
+    """
+    if item is None or isinstance(item, str | int | float):
+        return digest(item)
+    kind = type(item).__name__
+    if not depth or isinstance(item, Iterator):
+        return digest([kind])
+    if isinstance(item, list | tuple):
+        return digest([digest_item(each, depth - 1) for each in item])
+    if isinstance(item, Mapping | Set):
+        members = item.items() if isinstance(item, Mapping) else item
+        return digest({"": sorted(digest_item(each, depth - 1) for each in members)})
+    if fields := {k: v for k, v in getattr(item, "__dict__", {}).items() if not k.startswith("_")}:
+        return digest_item(fields, depth - 1)
+    return digest([kind] if " at 0x" in (shown := repr(item)) else [kind, shown])
 
 
 def entry_key(path: str, identity: str, occurrence: int) -> bytes:
@@ -66,7 +86,7 @@ def unseal(sealed: object) -> Any:
 
 def decode_charge(stored: Sequence[Sequence[int]]) -> Charge:
     """Confirmed, then unconfirmed; each is calls, input, output, cached, 1e-18 $, unpriced."""
-    return Charge(Spend(*stored[0]), Spend(*stored[1]))
+    return Charge(Spend(*stored[0]), Spend(*stored[1]) if any(stored[1]) else ZERO)
 
 
 def encode_response(response: LLMResponse) -> Any:

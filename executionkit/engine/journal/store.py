@@ -19,7 +19,7 @@ from typing import Any
 
 from ..._spend import NOTHING, Charge
 from ...errors import JournalError
-from .database import FAULTS, connect, disconnect, explain
+from .database import FAULTS, connect, explain
 from .format import seal
 
 Query = Callable[[sqlite3.Connection], Any]
@@ -48,7 +48,9 @@ class Store:
     """`spent` is all recorded spend, committed or about to be. `users` are its open `Journal`s."""
 
     def __init__(self, path: Path, writable: bool) -> None:
-        self._db, self.spent = connect(path, writable)
+        with contextlib.ExitStack() as closing:
+            self._db, self.spent = connect(path, writable, closing)
+            self._disconnect = closing.pop_all().close
         self.path, self.stat, self.pid = path, path.stat(), os.getpid()
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         self._writable = writable
@@ -126,7 +128,7 @@ class Store:
             for loop, group in answers.items():
                 with contextlib.suppress(RuntimeError):  # That loop has closed.
                     loop.call_soon_threadsafe(_fulfil, group)
-        disconnect(self._db, self._writable)
+        self._disconnect()
 
     def _commit(self, rows: dict[bytes, tuple[str, str] | None], spent: Charge) -> None:
         self._unsaved = None
