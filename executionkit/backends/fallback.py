@@ -79,5 +79,5 @@ class FallbackProvider(Router):
     def _report(self, provider: LLMProvider, error: LLMError | None, now: float) -> None:
         if error is not None:
             self._rests[id(provider)] = now, now + (error.retry_after or REST_SECONDS)
-        elif now >= self._rests[id(provider)][0]:  # An older call's success says nothing new.
+        elif now > self._rests[id(provider)][0]:  # An older call's success says nothing new.
             self._rests[id(provider)] = _NO_REST
