@@ -463,7 +463,7 @@ async def test_with_no_redis_no_call_is_sent_or_retried_and_the_error_says_so(na
     assert not provider.calls
 
 
-async def test_no_password_is_in_a_repr_or_an_error(impatient):
+async def test_no_password_is_in_a_repr_an_error_or_the_log(impatient, caplog):
     with redis_server("--requirepass", "right/one") as server:
         right, wrong = (server.url.replace("//", f"//:{p}@") for p in ("right%2Fone", "wrong-one"))
         assert await RedisBudget(right, "a", Budget()).read_usage() == TokenUsage()
@@ -471,7 +471,7 @@ async def test_no_password_is_in_a_repr_or_an_error(impatient):
         with pytest.raises(RedisUnavailableError, match="invalid username-password") as caught:
             await budget.read_usage()
     limit = RedisRateLimit(f"{server.url}?password=wrong-one", "a", RateLimit())
-    assert "wrong-one" not in f"{budget!r} {limit!r} {caught.value!r} {caught.value.__cause__!r}"
+    assert "wrong-one" not in f"{budget!r} {limit!r} {caught.value!r} {caplog.text}"
 
 
 async def test_a_paid_reply_is_returned_and_settled_when_redis_is_back(server, name, impatient):
@@ -537,7 +537,7 @@ def test_a_lease_whose_loop_was_closed_under_it_lapses(url, name):
 
 
 ENDINGS = """
-import multiprocessing, os, sys, warnings
+import atexit, multiprocessing, sys, warnings
 import executionkit as ek
 from executionkit.integrations.redis import RedisBudget
 
@@ -552,15 +552,17 @@ children = [multiprocessing.get_context("fork").Process(target=call) for _ in ra
 [child.start() for child in children]
 [child.join() for child in children]
 call()
+# A host's name has to be looked up even while the interpreter is closing down.
+budget = RedisBudget(sys.argv[1].replace("127.0.0.1", "localhost"), sys.argv[2], ek.Budget())
+atexit.register(call)
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_settlements_are_delivered_before_a_process_or_its_forks_exit(url, name):
     command = [sys.executable, "-W", "error", "-c", ENDINGS, url, name]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (ran.returncode, ran.stderr) == (0, "")
-    assert ek.run_sync(RedisBudget(url, name, Budget()).read_usage()).llm_calls == 5
+    assert ek.run_sync(RedisBudget(url, name, Budget()).read_usage()).llm_calls == 6
 
 
 async def test_exit_does_not_hang_on_a_redis_that_has_gone(name, monkeypatch, caplog):

@@ -12,11 +12,11 @@ import functools
 import itertools
 import json
 import math
-import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+from ...observability import logger
 from ._courier import COURIER
 from ._link import unavailable
 
@@ -36,7 +36,7 @@ class Ask:
     """
 
     def __init__(self, *, urgent: bool = False, **fields: Any) -> None:
-        self.id = os.urandom(12).hex()
+        self.id = COURIER.new_id()
         self.fields, self.urgent = {"id": self.id, **fields}, urgent
         self.loop = asyncio.get_running_loop()
         self.began = time.monotonic()
@@ -44,12 +44,8 @@ class Ask:
         self.is_sent = self.is_waiting = False
         self.news = asyncio.Event()
 
-    def tell(self) -> bool:
-        """Wake the caller. Returns False if its loop has closed."""
-        with contextlib.suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(self.news.set)
-            return True
-        return False
+    def tell(self) -> None:
+        COURIER.wake(self.loop, self.news)
 
 
 A = TypeVar("A", bound=Ask)
@@ -66,7 +62,7 @@ class Desk(Generic[A]):
         self.notes: list[dict[str, Any]] = []  # Nobody waits on these, and none is given up.
         self._url, self._title = url, title
         self._keys = [f"{prefix}:{name}" for name in ("line", *self.key_names)]
-        self._process = os.urandom(8).hex()
+        self._process = COURIER.new_id()
         self._urgent: dict[A, None] = {}
         self._line: dict[A, None] = {}
         self._stirred = asyncio.Event()
@@ -191,7 +187,8 @@ class Desk(Generic[A]):
         self._remove(ask)
         self._poll = FIRST_POLL
         ask.answer = answer
-        if not ask.tell():
+        ask.tell()
+        if ask.loop.is_closed():
             self._undo(ask)
 
     def _tell_waiting(self, ask: A) -> None:
@@ -202,9 +199,11 @@ class Desk(Generic[A]):
     def _fail(self, error: Exception) -> float:
         """Refuse the asks that have run out of patience. Returns the seconds to the next try."""
         now = time.monotonic()
-        self._failing_since = since = self._failing_since or now
-        self._is_blocked = False
         refuse = functools.partial(unavailable, self._url, self._title, error)
+        if self._failing_since is None:
+            self._failing_since = now
+            logger.warning("%s", refuse())
+        since, self._is_blocked = self._failing_since, False
         for ask in [*self._urgent, *self._line]:
             if now - max(since, ask.began) >= PATIENCE_SECONDS:
                 self._withdraw(ask)

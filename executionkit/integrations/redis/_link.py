@@ -124,5 +124,5 @@ def unavailable(url: str, what: str, cause: Exception) -> RedisUnavailableError:
         reason = reason.replace(password, "[redacted]")
     return RedisUnavailableError(
         f"Redis at {address_of(url)} could not be reached or used for {what} ({reason}). No call "
-        "is sent without it. Check the server and the url, and try again."
+        "is sent without it. Check the server and the url."
     )

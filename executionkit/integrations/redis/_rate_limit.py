@@ -11,6 +11,8 @@ from ._courier import COURIER
 from ._desk import Ask, Desk
 from ._link import address_of, key_prefix
 
+MAX_TOKENS = 10**12  # Of one attempt, so that sums stay exact in Lua.
+
 
 class _RateDesk(Desk[Ask]):
     script = "rate"
@@ -53,10 +55,11 @@ class RedisRateLimit:
             RedisUnavailableError: Redis cannot be reached.
         """
         requests, most = self._rate_limit.requests_per_minute, self._rate_limit.tokens_per_minute
-        ask = Ask(tokens=tokens, limit=most or 0, interval=60_000 / requests if requests else 0)
+        interval = 60_000 / requests if requests else 0
+        ask = Ask(tokens=min(tokens, MAX_TOKENS), limit=most or 0, interval=interval)
         desk = self._desk()
         await desk.ask(ask)
-        return lambda used: desk.note(id=ask.id, used=used) if most else None
+        return lambda used: desk.note(id=ask.id, used=min(used, MAX_TOKENS)) if most else None
 
     def pause(self, seconds: float) -> None:
         """Hold back every process. The engine calls it after a 429."""

@@ -65,7 +65,7 @@ def brief_error(error: BaseException) -> dict[str, Any]:
     """An error without its partial work, and so of a known size."""
     name = type(error).__name__
     ours = [kind.__name__ for kind in type(error).__mro__ if kind in _ERRORS.values()]
-    message = f"The step raised {name}; see the worker's log." if is_foreign(error) else str(error)
+    message = f"{name} was raised on a worker; see its log." if is_foreign(error) else str(error)
     stored: dict[str, Any] = {
         "type": ours[0] if ours else "ExecutionKitError",
         "message": message[:MAX_MESSAGE_CHARS],
