@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.connector import Connection
+from yarl import URL
 
 from ..provider import Flight
 from ._http import IDLE_SECONDS, Endpoint
@@ -70,34 +72,85 @@ class ClientExchange:
 
 class Pool:
     def __init__(self, endpoint: Endpoint) -> None:
-        self.url = endpoint.url
         self.calls = 0
         self.retired = False
-        connector = aiohttp.TCPConnector(
+        self.connector = aiohttp.TCPConnector(
             limit=0, keepalive_timeout=IDLE_SECONDS, ssl=endpoint.tls() or True
         )
-        self.session = Client(
-            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), proxy=endpoint.proxy
-        )
+        self.url = url = URL(endpoint.url)
+        self.route = aiohttp.ClientRequest("POST", url, loop=asyncio.get_running_loop())
+        self.head = f"POST {url.raw_path_qs} HTTP/1.1\r\nhost: {url.host_port_subcomponent}\r\n"
+        self.session = None
+        if endpoint.proxy:
+            jar = aiohttp.DummyCookieJar()
+            self.session = Client(connector=self.connector, cookie_jar=jar, proxy=endpoint.proxy)
 
-    def exchange(self) -> _PooledExchange:
-        return _PooledExchange(self)
+    def exchange(self) -> _Direct | _Proxied:
+        self.calls += 1
+        return _Proxied(self, self.session) if self.session else _Direct(self)
+
+    async def call_ended(self) -> None:
+        self.calls -= 1
+        if self.retired:
+            await self.retire()
 
     async def retire(self) -> None:
         self.retired = True
         if not self.calls:
-            await self.session.close()
+            await (self.session or self.connector).close()
             await asyncio.sleep(0)  # Sockets close on the loop's next turn.
 
 
-class _PooledExchange(ClientExchange):
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool.session, pool.url)
+class _Proxied(ClientExchange):
+    def __init__(self, pool: Pool, session: Client) -> None:
+        super().__init__(session, str(pool.url))
         self._pool = pool
-        pool.calls += 1
 
     async def close(self) -> None:
         await super().close()
-        self._pool.calls -= 1
-        if self._pool.retired:
-            await self._pool.retire()
+        await self._pool.call_ended()
+
+
+class _Direct:
+    """aiohttp's connections and parser without its session, which takes a third of a call's CPU."""
+
+    faults: tuple[type[Exception], ...] = (*ClientExchange.faults, aiohttp.EofStream)
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._connection: Connection | None = None
+        self._content: aiohttp.StreamReader | None = None
+
+    async def send(
+        self, headers: Mapping[str, str], body: bytes, flight: Flight
+    ) -> tuple[int, Mapping[str, str]]:
+        pool = self._pool
+        self._connection = await pool.connector.connect(pool.route, [], _NO_TIMEOUT)
+        protocol, transport = self._connection.protocol, self._connection.transport
+        if protocol is None or transport is None:
+            raise ConnectionResetError("It was closed as soon as it was made.")
+        protocol.set_response_params(read_until_eof=True, auto_decompress=False)
+        # The provider has checked that no header holds a line break.
+        fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        flight.sending()
+        transport.write(f"{pool.head}{fields}content-length: {len(body)}\r\n\r\n".encode() + body)
+        message, content = await protocol.read()
+        while 100 <= message.code < 200:
+            message, content = await protocol.read()
+        self._content = content
+        return message.code, message.headers
+
+    def read(self) -> Awaitable[bytes]:
+        assert self._content is not None
+        return self._content.readany()
+
+    async def close(self) -> None:
+        if connection := self._connection:
+            transport = connection.transport
+            unsent = transport is not None and transport.get_write_buffer_size()
+            if transport and (unsent or self._content is None or not self._content.is_eof()):
+                transport.abort()  # A plain close would first send the rest of the request.
+                connection.close()
+            else:
+                connection.release()
+        await self._pool.call_ended()

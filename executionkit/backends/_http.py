@@ -8,7 +8,7 @@ import contextvars
 import functools
 import os
 import ssl
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from ..provider import Flight
@@ -52,7 +52,7 @@ class Exchange(Protocol):
     ) -> tuple[int, Mapping[str, str]]:
         """Return the reply's status and its headers, which answer to lower-case names."""
 
-    async def read(self) -> bytes:
+    def read(self) -> Awaitable[bytes]:
         """The next piece of the body, which is empty at the end."""
 
     async def close(self) -> None:
