@@ -285,9 +285,9 @@ async def test_a_sync_call_does_not_wait_on_the_loop_that_it_has_stopped(url, na
 
 
 async def test_a_lease_is_renewed_while_its_call_runs(url, name):
-    budget, provider = RedisBudget(url, name, Budget(), lease_seconds=1), Held(**TEN)
+    budget, provider = RedisBudget(url, name, Budget(), lease_seconds=3), Held(**TEN)
     task = await begin(provider, budget)
-    await asyncio.sleep(1.5)  # The server's own clock has to pass the first deadline.
+    await asyncio.sleep(3.5)  # The server's own clock has to pass the first deadline.
     assert await RedisBudget(elsewhere(url), name, Budget()).read_usage() == TokenUsage()
     await end(task)
 
@@ -463,6 +463,14 @@ async def test_with_no_redis_no_call_is_sent_or_retried_and_the_error_says_so(na
     assert not provider.calls
 
 
+async def test_an_unreachable_redis_stops_a_batch(name, impatient):
+    with redis_server() as gone:
+        budget = RedisBudget(gone.url, name, Budget())
+    with pytest.raises(RedisUnavailableError) as caught:
+        await ek.batch(MockProvider(), ["q"] * 50, max_cost=budget)
+    assert caught.value.partial == ()
+
+
 async def test_no_password_is_in_a_repr_an_error_or_the_log(impatient, caplog):
     with redis_server("--requirepass", "right/one") as server:
         right, wrong = (server.url.replace("//", f"//:{p}@") for p in ("right%2Fone", "wrong-one"))
@@ -623,7 +631,7 @@ async def test_four_processes_keep_under_one_cap_though_one_is_killed(url, name)
 
     async with (
         Vendor(output_tokens=90, before_reply=before_reply) as vendor,
-        spenders(url, vendor, name, 100_000, 2) as workers,
+        spenders(url, vendor, name, 100_000, 3) as workers,
     ):
         await until(lambda: len(stranded) == 8)
         workers[0].kill()

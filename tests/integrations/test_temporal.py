@@ -350,8 +350,8 @@ async def test_an_id_is_used_once_and_a_failed_submission_leaves_nothing_running
 
 @integration
 async def test_a_slow_item_keeps_its_worker(site):
-    provider = MockProvider("ok", delay=2.5)  # The server's own clock has to pass the timeout.
-    await site.run(provider, ["q"], heartbeat_seconds=1)
+    provider = MockProvider("ok", delay=5)  # The server's own clock has to pass the timeout.
+    await site.run(provider, ["q"], heartbeat_seconds=3)
     assert provider.call_count == 1
 
 

@@ -20,7 +20,6 @@ from ...errors import ContextLengthError, ExecutionKitError, LLMError, PatternEr
 from ...observability import logger
 from ...patterns._triage import _dooms
 from ...types import Outcome, PatternResult
-from ..redis import RedisUnavailableError
 from ._format import (
     MAX_HEARTBEAT_BYTES,
     MAX_RESULT_BYTES,
@@ -108,7 +107,7 @@ class Group:
         if error:
             if is_foreign(error):
                 logger.error("Item %d of a batch job failed.", outcome.index, exc_info=error)
-            if _dooms(error) or shares_budget(error) or isinstance(error, RedisUnavailableError):
+            if _dooms(error) or shares_budget(error):
                 record["stop"] = brief_error(error)
             elif _is_suspect(error):
                 record["suspect"] = brief_error(error)
