@@ -48,7 +48,10 @@ def _serve(listener: socket.socket, meter: Meter, rate: float) -> None:
         usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": output}
         return web.json_response(
             {
-                "id": "1", "object": "chat.completion", "created": 1, "model": asked["model"],
+                "id": "1",
+                "object": "chat.completion",
+                "created": 1,
+                "model": asked["model"],
                 "choices": [{"index": 0, "message": message, "finish_reason": ending}],
                 "usage": {**usage, "total_tokens": PROMPT_TOKENS + output},
             }
