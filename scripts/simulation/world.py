@@ -134,7 +134,9 @@ class World:
             "consensus": functools.partial(ek.consensus, num_samples=node.number),
             "refine": functools.partial(ek.refine_loop, max_iterations=2),
             "react": functools.partial(ek.react_loop, tools=[tool], max_rounds=2),
-            "pipe": lambda *args, **options: ek.pipe(*args, *steps, **options),  # type: ignore[misc]
+            "pipe": lambda provider, prompt, **options: ek.pipe(
+                provider, prompt, *steps, **options
+            ),
         }
         bill, options = self._bill(node.kind, node.budget), {"max_tokens": node.max_tokens}
         ending: Any = None
