@@ -14,7 +14,7 @@ from ._frozen import plain
 from ._schema import describe_errors, schema_checker
 from .types import Tool
 
-__all__ = ["ToolLike", "tool"]
+__all__ = ["tool"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 

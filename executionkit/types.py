@@ -20,7 +20,6 @@ __all__ = [
     "Outcome",
     "PatternResult",
     "Price",
-    "Prompt",
     "RateLimit",
     "TerminationReason",
     "TokenUsage",
