@@ -72,9 +72,7 @@ class AnthropicReader(Reader):
         if text := field_of(delta, "text", str):
             self.text.append(text)
         elif arguments := field_of(delta, "partial_json", str):
-            if draft := self._tool_blocks.get(
-                index
-            ):  # Otherwise it is a tool that the vendor runs.
+            if draft := self._tool_blocks.get(index):  # Else the vendor runs this tool.
                 draft.arguments.append(arguments)
         elif delta.get("thinking") or delta.get("signature"):
             block, pieces = self._thinking.setdefault(index, ({"type": "thinking"}, []))
