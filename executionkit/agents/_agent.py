@@ -111,7 +111,9 @@ class Agent:
         compresses the output, writes it to the ledger, and emits `agent_end` or `agent_error`.
 
         Args:
-            messages: The conversation so far.
+            messages: The conversation so far. An `LLMCallable` gets it as it is. For a provider,
+                system messages are joined at the front, another agent's message becomes a user
+                turn that names it, and neighbours with one role are joined.
 
         Returns:
             An assistant message named after the agent. If it was compressed, its metadata holds
@@ -181,7 +183,7 @@ class Agent:
         await span.emit("agent_end", outcome())
 
     async def _call(self, messages: list[Message], stage: Stage, decision: Any) -> str:
-        provider, sent = self._provider(messages), list(map(_as_sent, messages))
+        provider, sent = self._provider(messages), _as_sent(messages, self.name)
         options = dict(stage.options)
         if decision is not None:
             options["temperature"] = 0.0
@@ -210,10 +212,22 @@ class Agent:
         return Message(Role.ASSISTANT, short, self.name, metadata)
 
 
-def _as_sent(message: Message) -> dict[str, Any]:
-    if message.role is Role.TOOL:  # Vendors refuse a tool message that answers no call.
-        return {"role": "user", "content": f"From {message.name or 'a tool'}:\n{message.content}"}
-    return {"role": message.role.value, "content": message.content}
+def _as_sent(messages: list[Message], agent: str) -> list[dict[str, Any]]:
+    """One system message and then turns that alternate, which is all that some servers take."""
+    ordered = sorted(messages, key=lambda message: message.role is not Role.SYSTEM)
+    turns: list[tuple[str, list[str]]] = []
+    for number, message in enumerate(ordered, 1):
+        role, text = message.role, message.content
+        # A reply in last place is there to be answered, even if it is the agent's own.
+        to_answer = message.name and (message.name != agent or number == len(ordered))
+        # Vendors refuse a tool message that answers no call.
+        if role is Role.TOOL or (role is Role.ASSISTANT and to_answer):
+            role, text = Role.USER, f"From {message.name or 'a tool'}:\n{text}"
+        if turns and turns[-1][0] == role:
+            turns[-1][1].append(text)
+        else:
+            turns.append((role.value, [text]))
+    return [{"role": role, "content": "\n\n".join(texts)} for role, texts in turns]
 
 
 def _check_messages(name: str, messages: object) -> None:

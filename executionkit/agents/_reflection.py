@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 
 from .._checks import check_int
-from ..answers import normalized
+from .._json import _filling, without_thinking
 from ..patterns._shape import Shape
 from ..types import TerminationReason
 from ._pattern import Pattern
-from ._talk import Member, ask, check_member, decide, paragraphs, quote
+from ._talk import Member, ask, bare, check_member, decide, paragraphs, quote
 from ._values import Context, Result
 
 _VERDICT = {
@@ -18,16 +18,22 @@ _VERDICT = {
     "properties": {"feedback": {"type": "string"}, "approved": {"type": "boolean"}},
     "required": ["feedback", "approved"],  # OpenAI enforces no schema with optional fields.
 }
-_ONLY_JSON = re.compile(r"(?:```\w*)?\s*\{.*\}\s*(?:```)?", re.DOTALL)
+_LENIENT = {
+    "type": "object",
+    "properties": {"feedback": {"type": ["string", "null"]}, "approved": {"type": "boolean"}},
+    "required": ["approved"],
+}
+_FENCED = re.compile(r"```\w*+(.*)```", re.DOTALL)
 
 
 class Reflection(Pattern):
     """Drafts an answer, and revises it after each review that does not approve it.
 
-    Only `{"approved": true}`, or the one word "approved", approves. Any other prose is feedback.
-    If the last review still rejects, the output is one more revision, unreviewed. Makes at most
-    `2 * max_rounds + 1` calls, plus repairs. The metadata holds `approved`, `rounds` (reviews
-    made) and `feedback`; `termination_reason` is `max_iterations` if there was no approval.
+    Only a reply that is all `{"approved": true}`, or the one word "approved", approves. Any other
+    prose is feedback. If the last review still rejects, the output is one more revision,
+    unreviewed. Makes at most `2 * max_rounds + 1` calls, plus repairs. The metadata holds
+    `approved`, `rounds` (reviews made) and `feedback`; `termination_reason` is `max_iterations` if
+    there was no approval.
 
     Args:
         agent: Writes and revises.
@@ -44,7 +50,7 @@ class Reflection(Pattern):
         self._agent, self._max_rounds = agent, max_rounds
         self._critic = agent if critic is None else critic
         self._shape = Shape(_VERDICT, constrained=True)
-        self._accepted = Shape({**_VERDICT, "required": ["approved"]}, constrained=False)
+        self._accepted = Shape(_LENIENT, constrained=False)
 
     def _members(self) -> Sequence[Member]:
         return [self._agent, self._critic]
@@ -68,13 +74,15 @@ class Reflection(Pattern):
         return Result(draft, metadata={**metadata, "termination_reason": reason})
 
     def _read(self, text: str) -> tuple[bool, str]:
-        text = text.strip()
-        if normalized(text) == "approved":
+        said = without_thinking(text).strip()
+        if bare(said) == "approved":
             return True, ""
-        if text and not text.startswith("{") and '"approved"' not in text:
-            return False, text
-        verdict = self._accepted.read(text)
-        # JSON in the midst of prose may be a quotation, of the draft or of the instruction.
-        if verdict["approved"] and not _ONLY_JSON.fullmatch(text):
+        if fenced := _FENCED.fullmatch(said):
+            said = fenced[1].strip()
+        if said and not said.startswith("{") and '"approved"' not in said:
+            return False, text.strip()
+        verdict = self._accepted.read(said)
+        # JSON beside prose may be a quotation, or be taken back.
+        if verdict["approved"] and not (said.startswith("{") and _filling(said)):
             raise ValueError("An approval must be the whole reply.")
-        return verdict["approved"], verdict.get("feedback", "")
+        return verdict["approved"], verdict.get("feedback") or ""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from .._checks import check_type
-from .._json import extract_json
+from .._json import extract_json, without_thinking
 from ..answers import normalized
 from ..errors import MaxIterationsError, PatternError
 from ..patterns._shape import Shape
@@ -13,6 +14,7 @@ from ._pattern import Pattern
 from ._talk import (
     Member,
     ask,
+    bare,
     check_member,
     check_members,
     decide,
@@ -23,14 +25,16 @@ from ._talk import (
 )
 from ._values import Context, Result
 
+_LABEL = re.compile(r"""\A[*"']*route[*"']* ?[:=](?:\*\* )?""")
+
 
 class Supervisor(Pattern):
     """Has a classifier choose one route by its `description`, and gives that route the task.
 
-    The classifier is asked for JSON. A reply that is only a route's name, in any case or
-    punctuation, also serves; a sentence that mentions one is sent back, up to twice. An unknown
-    route, or none, goes to `default_route` or raises `PatternError`. The metadata holds `route`
-    and `used_default`.
+    The classifier is asked for JSON. A reply that is only a route's name also serves, in any case
+    or markup, as in "Technical!" or "Route: technical". A question, or a sentence that mentions a
+    route, is sent back, up to twice. An unknown route, or none, goes to `default_route` or raises
+    `PatternError`. The metadata holds `route` and `used_default`.
 
     Args:
         classifier: Chooses the route.
@@ -92,7 +96,7 @@ class Supervisor(Pattern):
             if self._default is None or "undecided" not in error.metadata:
                 raise
             return None
-        route = self._names.get(normalized(choice))
+        route = self._names.get(self._spelling(choice))
         if route is None and self._default is None:
             raise PatternError(
                 f"The classifier chose {choice!r:.80}, which is none of {list(self._routes)}. "
@@ -100,10 +104,15 @@ class Supervisor(Pattern):
             )
         return route
 
+    def _spelling(self, text: str) -> str:
+        plain = normalized(text) or ""  # A route's own name may hold what is stripped below.
+        return plain if plain in self._names else bare(_LABEL.sub("", plain))
+
     def _read(self, text: str) -> str:
-        plain = normalized(text) or ""
+        said = without_thinking(text)
+        plain = self._spelling(said)
         if plain in self._names or plain.isidentifier():
-            return text
+            return said
         data = extract_json(text)
         route = data.get("route", data) if isinstance(data, dict) else data
         if not isinstance(route, str | None):

@@ -58,6 +58,11 @@ def spellings(what: str, names: Sequence[str]) -> dict[str | None, str]:
     return found
 
 
+def bare(text: str) -> str:
+    """A one-word reply in normal form, less the marks after it. A "?" is doubt, so it stays."""
+    return normalized((normalized(text) or "").rstrip("!\uff01,;:")) or ""
+
+
 def menu(members: Mapping[str, Member]) -> str:
     return "\n".join(f"- {name}: {m.description or name_of(m)}" for name, m in members.items())
 

@@ -30,7 +30,7 @@ class Message(Frozen):
     Attributes:
         role: A `Role`, or its value.
         content: The text.
-        name: Who wrote it. An `LLMCallable` sees it; a provider is not sent it.
+        name: Who wrote it. A provider is told only of another agent's name, or a tool's.
         metadata: Read-only details. A compressed reply has its whole text in `original`.
     """
 

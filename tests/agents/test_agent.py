@@ -77,7 +77,7 @@ async def test_the_seven_steps_come_in_order():
     assert steps == [
         ("agent_start", 0),
         ("read ledger", 0),
-        ("call ['system', 'context', 'q']", 0),
+        (r"call ['system', 'context\n\nq']", 0),
         ("compress long", 1),  # The cost was recorded in between.
         ("write short by ann", 1),
         ("agent_end", 1),
@@ -90,7 +90,7 @@ async def test_with_no_hooks_it_just_answers():
     agent = says("ann", "hi")
     messages = [Message.user("q", "A user!"), Message(Role.TOOL, "7", "dice")]
     assert await agent.run(messages) == Message.assistant("hi", "ann")
-    assert agent.llm.last_call.messages == [user_message("q"), user_message("From dice:\n7")]
+    assert agent.llm.last_call.messages == [user_message("q\n\nFrom dice:\n7")]
 
 
 def test_a_message_is_a_value():
@@ -271,3 +271,40 @@ def noop() -> None: ...
 async def test_bad_arguments_are_refused_with_a_remedy(make, error, words):
     with pytest.raises(error, match=words):
         await make()
+
+
+async def test_a_provider_gets_one_system_message_and_a_callable_gets_the_order_given():
+    ledger, llm, seen = ContextLedger(), MockProvider(["a"]), []
+    ledger.add("note", "x")
+
+    async def function(messages):
+        seen.extend(message.content for message in messages)
+        return "a"
+
+    for model in (llm, function):
+        agent = Agent("ann", model, "sys").set_context(
+            ContextLedger.from_snapshot(ledger.snapshot())
+        )
+        await agent.run([Message.system("more"), Message.user("q")])
+    assert seen == ["sys", "Context from x:\nnote", "more", "q"]
+    assert list(llm.last_call.messages) == [
+        {"role": "system", "content": "sys\n\nmore"},
+        {"role": "user", "content": "Context from x:\nnote\n\nq"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("messages", "sent"),
+    [
+        ([Message.assistant("hi", "bob")], [("user", "From bob:\nhi")]),
+        ([Message.assistant("hi", "ann")], [("user", "From ann:\nhi")]),
+        (
+            [*ASK, Message.assistant("mine", "ann"), Message.assistant("his", "bob"), *ASK],
+            [("user", "q"), ("assistant", "mine"), ("user", "From bob:\nhis\n\nq")],
+        ),
+    ],
+)
+async def test_a_reply_that_is_handed_on_is_a_user_turn_that_names_its_author(messages, sent):
+    agent = says("ann")
+    await agent.run(messages)
+    assert [(each["role"], each["content"]) for each in agent.llm.last_call.messages] == sent

@@ -70,12 +70,28 @@ def supervisor(*script, **options):
 
 
 @pytest.mark.parametrize(
-    "choice", ["Technical.", "**TECHNICAL**", '{"route": "technical"}', '{"route": "Technical."}']
+    "choice",
+    [
+        *("Technical.", "**TECHNICAL**", '{"route": "technical"}', '{"route": "Technical."}'),
+        *("Technical!", '"Technical!"', "Route: technical", "**Route:** `technical`."),
+        *("<think>billing?</think>technical", '{"route": "Technical!"}'),
+    ],
 )
 async def test_a_route_is_read_in_any_spelling(choice):
     result = await supervisor(choice).run("q")
     assert (result.output, result.usage.llm_calls) == ("tech", 2)
     assert (result.metadata["route"], result.metadata["used_default"]) == ("technical", False)
+
+
+@pytest.mark.parametrize("choice", ["Billing?", "Route: not billing", "Not a route: billing"])
+async def test_a_doubtful_route_is_sent_back(choice):
+    assert (await supervisor(choice, "technical").run("q")).output == "tech"
+
+
+async def test_punctuation_in_a_routes_own_name_counts():
+    routes = {name: says(name) for name in ("c", "c++", "c!")}
+    for name in routes:
+        assert (await Supervisor(says("desk", name.upper()), routes).run("q")).output == name
 
 
 async def test_a_sentence_that_mentions_a_route_is_sent_back():
@@ -212,7 +228,20 @@ async def test_only_an_approval_approves(verdict):
     assert (result.metadata["termination_reason"], result.usage.llm_calls) == ("max_iterations", 5)
 
 
-@pytest.mark.parametrize("verdict", [APPROVED, f"```json\n{APPROVED}\n```", "APPROVED."])
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        *(
+            APPROVED,
+            f"```json\n{APPROVED}\n```",
+            "APPROVED.",
+            "Approved!",
+            "<think>hm</think>Approved",
+        ),
+        *("```json\n{approved: true}\n```", '{"approved": true, "feedback": null}'),
+        f"<think>hm</think>{APPROVED}",
+    ],
+)
 async def test_feedback_reaches_the_writer_and_approval_ends_the_loop(verdict):
     agent = says("both", "one", '{"approved": false, "feedback": "Shorter"}', "two", verdict)
     result = await Reflection(agent).run("the task")
@@ -226,6 +255,9 @@ async def test_feedback_reaches_the_writer_and_approval_ends_the_loop(verdict):
     [
         '{"approved": "no"}',
         f"I cannot say {APPROVED} yet.",
+        f"{APPROVED}\nActually no, this is NOT APPROVED, see {{x}}",
+        f"```json\n{APPROVED}\n```\nNo, see:\n```\n{{x}}\n```",
+        f"# NOT APPROVED\n{APPROVED}",
         f'{APPROVED} No: {{"approved": false}}',
         "",
     ],
