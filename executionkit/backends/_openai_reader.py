@@ -11,16 +11,20 @@ from ._failures import Failure
 from ._reader import CallDraft, Reader, field_of, objects_of, read_arguments
 from ._think import ThinkSplitter
 
-_CUT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window")
-_REFUSED = ("content_filter", "refusal", "safety", "recitation", "prohibited", "sensitive")
-_FAILED = (
-    "error",
-    "abort",
-    "cancel",
-    "insufficient_",
-    "network_error",
-    "malformed",
-    "function_call_f",
+# Only these end a whole answer. Servers keep inventing reasons to stop early, so none is trusted.
+_WHOLE = {
+    *("", "stop", "stop_sequence", "stop_word", "eos", "eos_token", "eot", "end", "end_turn"),
+    *("complete", "completed", "finished", "normal"),
+    *("tool_calls", "tool_call", "tool_use", "function_call"),
+}
+_NOT_GIVEN = ("", "null", "none", "finish_reason_unspecified")
+_CUT = (
+    *("length", "max_tokens", "max_output_tokens", "token_limit"),
+    *("model_length", "model_context_window"),
+)
+_REFUSED = (
+    *("content_filter", "refusal", "safety", "recitation", "prohibited", "sensitive"),
+    *("blocklist", "spii", "guardrail"),
 )
 
 
@@ -85,7 +89,7 @@ class OpenAIReader(Reader):
         if choice.get("error"):
             raise Failure(choice["error"])
         finish = field_of(choice, "finish_reason", str).lower()
-        if finish not in ("", "null") and not self.finish.startswith(_CUT + _REFUSED + _FAILED):
+        if finish not in _NOT_GIVEN and self.finish in _WHOLE:
             self.finish = finish
         elif wrote and self.finish == "stop":
             self.finish = ""  # It went on after saying that it had stopped.
@@ -168,9 +172,10 @@ class OpenAIReader(Reader):
         if self._refusal or self.finish.startswith(_REFUSED):
             reason = "".join(self._refusal) or f"it stopped with {self.finish}"
             raise RefusalError(f"The model declined to answer: {reason}")
-        if self.finish.startswith(_FAILED):
+        cut = self.finish.startswith(_CUT)
+        if not cut and self.finish not in _WHOLE:
             raise ProviderError(f"The server gave up on the reply, with {self.finish}.")
-        return self.finish.startswith(_CUT)
+        return cut
 
     def echo(self) -> dict[str, Any]:
         echo: dict[str, Any] = {"extra_content": self._extra} if self._extra else {}

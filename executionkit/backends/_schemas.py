@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+_DEFINITIONS = {"$defs", "definitions"}
 _ANTHROPIC_KEYWORDS = {
-    *("$defs", "$ref", "definitions", "allOf", "anyOf", "const", "enum", "type", "items"),
+    *(*_DEFINITIONS, "anyOf", "const", "enum", "type", "items"),
     *("properties", "required", "additionalProperties", "description", "title"),
 }
-_ANTHROPIC_FORMATS = (
+_OPENAI_KEYWORDS = {
+    *(*_ANTHROPIC_KEYWORDS, "pattern", "minLength", "maxLength", "minItems", "maxItems"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
+_OPENAI_FORMATS = (
     *("date-time", "time", "date", "duration"),
-    *("email", "hostname", "uri", "ipv4", "ipv6", "uuid"),
+    *("email", "hostname", "ipv4", "ipv6", "uuid"),
 )
+_ANTHROPIC_FORMATS = (*_OPENAI_FORMATS, "uri")
 
 
 class _Unfit(Exception):
@@ -20,11 +26,12 @@ class _Unfit(Exception):
 
 
 def for_openai(schema: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The schema for strict mode, which has no optional fields and no free-form objects."""
+    """The schema for strict mode: no optional fields, free-form objects or unknown keywords."""
     try:
-        return _close(schema, anthropic=False) if schema.get("type") == "object" else None
+        closed = _close(schema, anthropic=False)
     except _Unfit:
         return None
+    return closed if closed.get("type") == "object" and "anyOf" not in closed else None
 
 
 def for_anthropic(schema: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -39,29 +46,40 @@ def _close(schema: object, anthropic: bool) -> dict[str, Any]:
     if not isinstance(schema, Mapping) or schema.keys() & {"patternProperties", "prefixItems"}:
         raise _Unfit
     node = dict(schema)
-    if not node.keys() & {"type", "$ref", "anyOf", "oneOf", "allOf", "enum", "const"}:
+    if "properties" in node and node.keys() & {"allOf", "$ref"}:
+        raise _Unfit  # Closed objects would exclude each other's fields.
+    if parts := node.pop("allOf", None):
+        if len(parts) > 1 or not isinstance(parts[0], Mapping):
+            raise _Unfit
+        return _close({**parts[0], **node}, anthropic)
+    literal = anthropic and node.keys() & {"enum", "const"}  # OpenAI wants their type as well.
+    if not (literal or node.keys() & {"type", "$ref", "anyOf", "oneOf"}):
         raise _Unfit
     if "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
-        node.pop("discriminator", None)
-    for name in node.keys() & {"properties", "$defs", "definitions"}:
+    for name in node.keys() & {"properties", *_DEFINITIONS}:
         node[name] = {key: _close(part, anthropic) for key, part in node[name].items()}
-    for name in node.keys() & {"anyOf", "allOf"}:
-        node[name] = [_close(part, anthropic) for part in node[name]]
-    if len(node.get("allOf", ())) > 1:
-        raise _Unfit  # Closed objects would exclude each other's fields.
+    if "$ref" in node:
+        if node["$ref"] != "#" and not node["$ref"].startswith(("#/$defs/", "#/definitions/")):
+            raise _Unfit  # Its target may be named by a keyword that is left out.
+        beside = {"$ref", *_DEFINITIONS, *(["description"] if anthropic else [])}
+        return {name: value for name, value in node.items() if name in beside}
+    if "anyOf" in node:
+        node["anyOf"] = [_close(part, anthropic) for part in node["anyOf"]]
     if "items" in node:
         node["items"] = _close(node["items"], anthropic)
+    elif "array" in node.get("type", ()) and not anthropic:
+        raise _Unfit
     if "object" in node.get("type", ()):
         fields, required = set(node.get("properties", ())), set(node.get("required", ()))
         free = node.get("additionalProperties", not fields) is not False
         if free or required - fields or (fields - required and not anthropic):
             raise _Unfit
         node["additionalProperties"] = False
-    if not anthropic:
-        return node
+    keywords = _ANTHROPIC_KEYWORDS if anthropic else _OPENAI_KEYWORDS
+    formats = _ANTHROPIC_FORMATS if anthropic else _OPENAI_FORMATS
     return {
         name: value
         for name, value in node.items()
-        if name in _ANTHROPIC_KEYWORDS or (name == "format" and value in _ANTHROPIC_FORMATS)
+        if name in keywords or (name == "format" and value in formats)
     }

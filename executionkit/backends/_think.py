@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .._json import without_thinking
+
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
@@ -50,8 +52,11 @@ class ThinkSplitter:
     def tidy(self) -> None:
         if self._thought:
             self._reasoning[:] = ["".join(self._reasoning).strip()]
-        elif not self._reasoning:
-            # A template that opens the block in the prompt leaves only its end, alone on a line.
-            thought, closed, answer = "".join(self._text).partition(f"\n{_CLOSE}\n")
-            if closed and _OPEN not in thought and "```" not in thought:
-                self._reasoning[:], self._text[:] = [thought.strip()], [answer.lstrip()]
+        elif not self._reasoning and _CLOSE in (text := "".join(self._text)):
+            # A template that opens the block in the prompt leaves only its end.
+            answer = without_thinking(text)
+            thought = text.removesuffix(answer).strip()
+            # Other tags may have been asked for, and one inside a code fence is part of the code.
+            if thought.endswith(_CLOSE) and thought.count("```") % 2 == 0:
+                self._reasoning[:] = [thought.removesuffix(_CLOSE).strip()]
+                self._text[:] = [answer.lstrip()]

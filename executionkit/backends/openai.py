@@ -65,6 +65,9 @@ class Provider(HTTPProvider):
             body["stream_options"] = {**options, "include_usage": True}
         if ask.tools:
             body["tools"] = ask.tools
+        else:  # These are refused without tools, and `extra_body` puts them on every request.
+            body.pop("tool_choice", None)
+            body.pop("parallel_tool_calls", None)
         if ask.schema:
             strict = for_openai(ask.schema["schema"])
             spec = {**ask.schema, "schema": strict, "strict": True} if strict else ask.schema

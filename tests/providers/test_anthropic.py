@@ -230,3 +230,13 @@ async def test_stream_that_stops_short_raises_and_is_unconfirmed():
 async def test_vendors_own_tool_use_is_not_ours_to_run():
     chunks = [block("start", type="server_tool_use"), block("delta", partial_json="{}"), finish()]
     assert (await answer_to({"chunks": chunks}, "anthropic")).tool_calls == ()
+
+
+async def test_reference_is_sent_with_nothing_but_its_description():
+    ref = {"$ref": "#/$defs/B", "description": "d"}
+    fields = {"a": {**ref, "title": "A"}, "b": {"allOf": [ref]}}
+    schema = {"type": "object", "properties": fields, "$defs": {"B": {"type": "string"}}}
+    sent = await sent_for(
+        response_format={"type": "json_schema", "json_schema": {"schema": schema}}
+    )
+    assert sent["output_config"]["format"]["schema"]["properties"] == {"a": ref, "b": ref}

@@ -95,6 +95,11 @@ def record(required=("a",), **fields):
         (record(properties={"a": True}), False),
         (record(properties={"a": {"allOf": [record(), record()]}}), False),
         ({"type": "array", "items": TEXT}, False),
+        (record(properties={"a": {"type": "array"}}), False),
+        (record(properties={"a": {"enum": [1, "b"]}}), False),
+        (record(properties={"a": {"$ref": "#anchor"}}), False),
+        (record(properties={"a": {"$ref": "#", **record()}}), False),
+        (record(anyOf=[record()]), False),
     ],
 )
 async def test_schema_is_strict_only_where_that_keeps_its_meaning(schema, strict):
@@ -111,6 +116,38 @@ async def test_schema_is_strict_only_where_that_keeps_its_meaning(schema, strict
         assert sent == spec
 
 
+REF = {"$ref": "#/$defs/B"}
+LIST = {"type": "array", "items": TEXT, "maxItems": 3}
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ({**REF, "description": "d", "default": "x"}, REF),
+        ({"allOf": [REF], "description": "d"}, REF),
+        ({**LIST, "uniqueItems": True}, LIST),
+        ({**TEXT, "format": "uri", "not": {"const": ""}, "default": None}, TEXT),
+        ({**TEXT, "format": "date", "pattern": "^2"}, {**TEXT, "format": "date", "pattern": "^2"}),
+    ],
+)
+async def test_strict_schema_holds_only_what_openai_takes(given, kept):
+    spec = {"name": "A", "schema": record(properties={"a": given}, **{"$defs": {"B": TEXT}})}
+    async with served(OK) as (provider, server):
+        await ask(provider, response_format={"type": "json_schema", "json_schema": spec})
+    sent = server.requests[0].json["response_format"]["json_schema"]
+    assert (sent["strict"], sent["schema"]["properties"]["a"]) == (True, kept)
+
+
+async def test_tool_options_are_sent_only_with_tools():
+    options = {"tool_choice": "auto", "parallel_tool_calls": False}
+    async with served(OK, extra_body=options) as (provider, server):
+        await ask(provider)
+        await react_loop(provider, "q", [get_tide])
+    without, with_tools = (each.json for each in server.requests)
+    assert not without.keys() & options.keys()
+    assert options.items() <= with_tools.items()
+
+
 @pytest.mark.parametrize(
     ("fields", "content", "reasoning"),
     [
@@ -119,6 +156,10 @@ async def test_schema_is_strict_only_where_that_keeps_its_meaning(schema, strict
         ({"content": "a", "reasoning": {"text": "r"}}, "a", "r"),
         ({"content": "a", "reasoning_details": [{"summary": "r"}]}, "a", "r"),
         ({"content": "r\n</think>\n\na"}, "a", "r"),
+        ({"content": "r</think>\n\na"}, "a", "r"),
+        ({"content": "```r```\n</think>a"}, "a", "```r```"),
+        ({"content": "```\n</think>\n```"}, "```\n</think>\n```", ""),
+        ({"content": "r</reasoning>\na </think>"}, "r</reasoning>\na </think>", ""),
         ({"content": "<think>never closed"}, "", "never closed"),
         ({"content": "Write <think> and\n</think>\n"}, "Write <think> and\n</think>\n", ""),
         ({"content": "It ends at </think>."}, "It ends at </think>.", ""),
@@ -146,6 +187,13 @@ async def test_cut_reply_is_marked_whatever_the_server_calls_it(finish, cut):
         (message("content_filter: RECITATION", content="a"), RefusalError),
         ({"chunks": [delta(refusal="No"), delta("stop"), DONE]}, RefusalError),
         (message("insufficient_system_resource", content="a"), ProviderError),
+        (message("BLOCKLIST", content="a"), RefusalError),
+        (message("SPII", content="a"), RefusalError),
+        (message("guardrail_intervened", content="a"), RefusalError),
+        (message("OTHER", content="a"), ProviderError),
+        (message("timeout", content="a"), ProviderError),
+        (message("never_seen_before", content="a"), ProviderError),
+        ({"chunks": [delta("timeout", content="a"), delta("stop"), DONE]}, ProviderError),
         (message(content=7), ProviderError),
         (message(), ProviderError),
         ({"text": ""}, ProviderError),
