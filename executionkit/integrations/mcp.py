@@ -8,12 +8,13 @@ import json
 import os
 import re
 import shlex
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from .._checks import check_number, check_type
+from ..engine.background import _BACKGROUND
 from ..engine.tasks import cancel_all
 from ..errors import ToolError
 from ..observability import logger
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     import mcp.types
 
 __all__ = ["mcp_tools"]
+
+T = TypeVar("T")
 
 _MAX_PAGES = 1000
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -129,21 +132,33 @@ async def _http(url: str, headers: Mapping[str, str] | None) -> AsyncIterator[mc
 
 
 class _Connection:
-    """A client, held open in a task of its own.
+    """A client, held open in a task of its own, on the loop that runs the sync wrappers.
 
     In the caller's task, the SDK's task groups would wrap the caller's errors in an
-    `ExceptionGroup`, and cancel the caller if the server went away.
+    `ExceptionGroup`, and cancel the caller if the server went away. On the caller's loop, a sync
+    wrapper would block the very connection that its tools wait for.
     """
 
     def __init__(self, title: str, connect: AbstractAsyncContextManager[mcp.Client]) -> None:
-        self._title = title
-        self._loop = asyncio.get_running_loop()
+        self._title, self._connect = title, connect
+        self._loop = _BACKGROUND.loop()
         self._listed: asyncio.Future[list[mcp.types.Tool]] = self._loop.create_future()
         self._closing = asyncio.Event()
         self._client: mcp.Client | None = None
-        self._task = asyncio.create_task(self._hold(connect))
+        self._task: asyncio.Task[str | None] | None = None
 
     async def open(self, timeout: float | None) -> list[mcp.types.Tool]:
+        return await self._on_loop(self._open(timeout))
+
+    async def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)  # Even if the rest is cancelled.
+        await self._on_loop(self._close())
+
+    async def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _open(self, timeout: float | None) -> list[mcp.types.Tool]:
+        self._task = asyncio.create_task(self._hold())
         either: list[asyncio.Future[Any]] = [self._listed, self._task]
         await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if self._listed.done():
@@ -154,18 +169,19 @@ class _Connection:
             "credentials, and connect_timeout."
         )
 
-    async def close(self) -> None:
-        self._closing.set()
+    async def _close(self) -> None:
+        if self._task is None:  # Cancelled before it began to connect.
+            return
         try:
             if self._listed.done():
                 await asyncio.wait([self._task])
         finally:
             await cancel_all([self._task])
 
-    async def _hold(self, connect: AbstractAsyncContextManager[mcp.Client]) -> str | None:
+    async def _hold(self) -> str | None:
         """Returns what went wrong, if anything did."""
         try:
-            async with connect as self._client:
+            async with self._connect as self._client:
                 self._listed.set_result(await _list_tools(self._client))
                 await self._closing.wait()
         except Exception as error:
@@ -180,10 +196,7 @@ class _Connection:
         async def execute(**arguments: Any) -> str:
             if self._client is None:
                 raise ToolError(f"the connection to the MCP server of {name} is closed.")
-            call = _call(self._client, listed.name, arguments)
-            if asyncio.get_running_loop() is self._loop:
-                return await call
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
+            return await self._on_loop(_call(self._client, listed.name, arguments))
 
         hints = listed.annotations
         repeatable = bool(hints and (hints.read_only_hint or hints.idempotent_hint))

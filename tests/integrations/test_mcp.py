@@ -104,6 +104,28 @@ async def test_headers_are_sent_and_tools_work_from_another_loop(url):
     assert observations(result)[0].split()[1] == "t"
 
 
+async def test_a_sync_wrapper_inside_the_block_reaches_the_tools(server):
+    async with mcp_tools(server, timeout=10) as tools:
+        result = react_loop_sync(calling(("add", {"a": 2, "b": 3})), "q", tools)
+    assert observations(result) == ["5"]
+
+
+async def test_cancelling_the_block_stops_the_server():
+    pid = asyncio.get_running_loop().create_future()
+
+    async def work():
+        async with mcp_tools(COMMAND) as tools:
+            pid.set_result(int((await observe(tools, "about"))[0].split()[0]))
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(work())
+    await pid
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert not is_running(pid.result())
+
+
 async def test_an_error_leaves_the_block_as_itself_and_stops_the_server(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIVATE", "key")
     seen = []
