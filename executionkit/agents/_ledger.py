@@ -12,6 +12,7 @@ from .._checks import check_int, check_type
 from ..observability import logger
 from ._values import Message, estimate_tokens
 
+SNAPSHOT_VERSION = 1
 _LOCK = threading.Lock()  # Not a ledger's own, so that a ledger can be copied and pickled.
 
 
@@ -68,14 +69,18 @@ class ContextLedger:
         return [Message.user(_line(content, source), source) for content, source, _ in entries]
 
     def snapshot(self) -> dict[str, Any]:
-        """The limit and the entries, as JSON data."""
+        """The limit and the entries, as JSON data with a format `version`."""
         entries = [{"content": each.content, "source": each.source} for each in self._entries]
-        return {"max_tokens": self._max_tokens, "entries": entries}
+        return {"version": SNAPSHOT_VERSION, "max_tokens": self._max_tokens, "entries": entries}
 
     @classmethod
     def from_snapshot(cls, snapshot: Mapping[str, Any]) -> Self:
         """A new ledger, from what `snapshot` gave."""
         try:
+            if snapshot["version"] > SNAPSHOT_VERSION:
+                raise ValueError(
+                    f"That snapshot has newer format {snapshot['version']}. Upgrade executionkit."
+                )
             ledger = cls(max_tokens=snapshot["max_tokens"])
             for entry in snapshot["entries"]:
                 ledger.add(entry["content"], entry["source"])

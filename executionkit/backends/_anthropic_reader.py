@@ -96,7 +96,10 @@ class AnthropicReader(Reader):
                 "The vendor paused a long turn of its own tools, so the reply is unfinished. "
                 "Its text is in .partial. Lower those tools' max_uses."
             )
-        return self.finish in ("max_tokens", "model_context_window_exceeded")
+        cut = self.finish in ("max_tokens", "model_context_window_exceeded")
+        if not cut and self.finish not in ("", "end_turn", "stop", "stop_sequence", "tool_use"):
+            raise ProviderError(f"The server gave up on the reply, with {self.finish}.")
+        return cut
 
     def echo(self) -> dict[str, Any]:
         blocks = [

@@ -95,6 +95,8 @@ class AnthropicProvider(HTTPProvider):
             body["system"] = system
         if ask.tools:
             body["tools"] = [translate_tool(tool) for tool in ask.tools]
+        else:
+            body.pop("tool_choice", None)  # From extra_body, and refused without tools.
         schema = for_anthropic(ask.schema["schema"]) if ask.schema else None
         if spec := body.get("response_format", {}).get("json_schema"):
             schema = spec.get("schema")  # The caller set `strict`, so it goes as it is.

@@ -70,6 +70,13 @@ def test_an_entry_too_large_for_a_ledger_pushes_nothing_out(caplog):
     assert "left out 129 tokens from 'b'" in caplog.text
 
 
+def test_a_format_1_snapshot_still_opens_and_a_newer_one_is_refused():
+    stored = {"version": 1, "max_tokens": 50, "entries": [{"content": "Calm.", "source": "ann"}]}
+    assert ContextLedger.from_snapshot(stored).snapshot() == stored
+    with pytest.raises(ValueError, match="newer format 2"):
+        ContextLedger.from_snapshot({**stored, "version": 2})
+
+
 def test_a_snapshot_survives_json():
     ledger = ContextLedger(max_tokens=None)
     ledger.add("x" * 50_000, "a")

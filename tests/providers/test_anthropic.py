@@ -120,7 +120,12 @@ async def test_message_that_cannot_be_translated_is_refused_unsent(message, word
     ],
 )
 async def test_fields_are_renamed(given, sent):
-    assert await sent_for(**given) == {**await sent_for(), **sent}
+    tools = {"tools": [{"type": "bash", "name": "a"}]}
+    assert await sent_for(**{**tools, **given}) == {**await sent_for(**tools), **sent}
+
+
+async def test_tool_choice_is_left_out_when_there_are_no_tools():
+    assert await sent_for(tool_choice="required") == await sent_for()
 
 
 async def test_schema_is_sent_without_the_constraints_that_the_api_rejects():
@@ -190,6 +195,7 @@ async def test_another_vendors_turn_is_sent_without_its_echo_or_its_odd_ids():
         ("refusal", RefusalError),
         ("pause_turn", PermanentError),
         ("schema_enforcement_failed", ProviderError),
+        ("some_new_reason", ProviderError),
     ],
 )
 async def test_unusable_turn_raises_is_charged_and_runs_no_tool(reason, kind):
