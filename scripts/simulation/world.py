@@ -22,12 +22,14 @@ from scripts.virtual_clock import VirtualLoop
 MEASURES = ("llm_calls", "input_tokens", "output_tokens", "total_tokens", "usd")
 ASK = [ek.user_message("question")]
 HANG_SECONDS = 60
+STREAMED = contextvars.ContextVar("streamed", default=False)
 
 
 @dataclass
 class Attempt:
     capped_by: frozenset[Bill]
     began: float
+    streamed: bool
     waited: float = math.inf
     sent: float = math.inf
 
@@ -87,12 +89,16 @@ class World:
                 with _under(self._bill("kit", node.budget, kit)):
                     await kit.run(self._all, node.children)
             case "stream":
-                async with ek.stream(self._all(provider, node.children)) as run:
+                async with ek.stream(self._streamed(provider, node.children)) as run:
                     await self._read_some(provider, run, node.number * 4)
             case "own pattern" | "own stream":
                 await self._own_pattern(provider, node)
             case _:
                 await self._built_in(provider, node)
+
+    async def _streamed(self, provider: LLMProvider, nodes: tuple[Node, ...]) -> None:
+        STREAMED.set(True)
+        await self._all(provider, nodes)
 
     async def _read_some(self, provider: LLMProvider, items: Any, count: int) -> None:
         """Read slowly, make a call halfway, and leave early."""
@@ -162,7 +168,7 @@ class World:
         now, task = asyncio.get_running_loop().time(), asyncio.current_task()
         if event.kind == "llm_call_start":
             capped_by = frozenset(bill for bill in BILLS.get() if bill.budget)
-            self._current[task] = attempt = Attempt(capped_by, now)
+            self._current[task] = attempt = Attempt(capped_by, now, STREAMED.get())
             self.attempts.append(attempt)
         elif event.kind == "budget_wait":
             self._current[task].waited = now
@@ -190,6 +196,8 @@ class World:
         if self.plan.rate_limit or "429" in self.plan.faults:
             return  # Pacing may then hold back a call that already has its reservation.
         for waiter in self.attempts:
+            if waiter.streamed:
+                continue  # It joins the queue only once its slow reader has taken `budget_wait`.
             for other in self.attempts if max(waiter.waited, waiter.sent) < math.inf else ():
                 later = waiter.waited < other.began and waiter.capped_by <= other.capped_by
                 assert not (later and other.sent < waiter.sent), "A waiter was overtaken"
