@@ -46,7 +46,9 @@ _NEXT_ITEM = regex(",")
 _LINE_END = regex(r"[ \t]*+(?:\r?\n|\Z)")
 _CITATION = regex(r"\[+[1-9]\d{0,2}\]+|\[ \]")
 _AFTER_WORD = regex(r"(?<!\bis)(?<!\bbe)(?<!\bare)(?<=[\w.,\]-]) ?\Z")
-_SLIGHT = regex(r"\{\s*+\}|\[[\d\s,]*+\]|\[\[\d++\]\]")
+_SLIGHT = regex(r"\{\s*+\}|\[[-\d\s,.]*+\]|\[\[\d++\]\]")
+_LEAD_IN = regex(r"(?:\b(?:is|are|be)|[:=.!\n]|\A)[\s*`]*+\Z")
+_GOES_ON = regex(r"[*`]*+ [a-z]")
 
 # How strongly the text offers a value as its answer.
 _PASSING, _STATED, _FENCED = range(3)
@@ -197,8 +199,15 @@ class _Scan:
             reader.skip_rest()
         self._at = reader.at
         rank = self._rank(start, broken=bool(fault))
+        if rank == _PASSING and not fault and not self._is_offered(start):
+            fault = "The text mentions brackets in passing, and offers no JSON value."
         if rank is not None:
             self._found.append(_Found(rank, value, fault))
+
+    def _is_offered(self, start: int) -> bool:
+        """As in "the ids are [1, 10].", but not "ids in the range [1, 10] are missing"."""
+        led_in = _LEAD_IN.search(self._text[max(start - 80, 0) : start])
+        return bool(led_in) and not _GOES_ON.match(self._text, self._at)
 
     def _rank(self, start: int, *, broken: bool) -> int | None:
         source, before = self._text[start : self._at], self._text[max(start - 80, 0) : start]

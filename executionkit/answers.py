@@ -33,13 +33,31 @@ _FIGURE = regex(
 _NUMBER = regex(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?(?:e[-+]?\d{1,3})?")
 # What makes a figure part of something larger, or one of several.
 _TIED_BEFORE = regex(
-    r"(?:\d%?(?: (?:or|to))? ?[-\u2013/*x\u00d7+,]? ?\$?"
-    r"|between \S+ and \$?|\bnot \$?|[a-z{^\u221a]|sqrt\()\Z"
+    r"(?:\d%?(?: (?:or|to))? ?[/*x\u00d7+,]? ?\$?|between \S+ and \$?|[a-z{^]"
+    r"|(?:-|\b(?:not|minus|negative)) ?\$?"  # A loose dash may be a sign or a bullet.
+    r"|(?:\u221a|sqrt|\\(?!approx|quad)[a-z]+) ?\(?|[^\\]\[\^?)\Z"
 )
-_TIED_AFTER = regex(r"[\u00b2\u00b3\u00bc-\u00be]|[kmb]\b| ?(?:\\?pi\b|\u03c0)")
+_TIED_AFTER = regex(
+    r"[\u00b2\u00b3\u00bc-\u00be]|(?!(?:[ck]m|[km]g|ml|lbs?|oz|ft|mph|st|nd|rd|th)\b)[a-z]"
+    r"|\^(?!\{?\\circ)| ?(?:\\?(?:pi|sqrt)\b|[\u03c0\u221a])| (?:[bmt]n|dozen|[a-z]+illions)\b"
+)
+_GROUPING = regex(r"(?<=\d)(?:[\u2009\u202f]|\\,|\{,\}|,\\!)(?=\d)")
+_REASON = regex(r"\b(?:because|since)\b|\(check\b")
+# Unbroken arithmetic, as in "3 boxes x 400 = ".
+_WORKING = regex(
+    r"\D*+(?:\d(?:[.,]?\d)*+[%)]*+(?: (?!x\b)[a-z]++)? ?"
+    r"(?:[-+*/x\u00d7\u00f7^=]|\\times|\\cdot|\\div) ?[($]*+)*+"
+)
+# A number and at most its unit: not a sentence, a sum or the first step of a list.
+_BARE = regex(r"(?!1[.)] )\W*+\d(?:[.,]?\d)*+[^\w.,(]*+(?:[a-z]++ ?){0,2}(?:[.,;!(]|\Z)")
 _SCALE = regex(r" (hundred|thousand|million|billion|trillion)\b")
 _POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_ANSWER = regex(r"\banswer(?: is\b:?| ?[:=])|^#### (?=[-$\d])", re.IGNORECASE | re.MULTILINE)
+_ANSWER = regex(
+    r"\banswer(?!(?<=this answer) is (?:correct|right|helpful|useful|(?:un)?clear|based)\b)"
+    r"(?: is\b:?| ?[:=])|^#### (?=[-$\d])",
+    re.IGNORECASE | re.MULTILINE,
+)
+_DISPLAY_MATH = regex(r"\A(?:\$\$|\\\[)[ \t\r]*+\n\s*+")
 _BOX = regex(r"\\boxed\s*\{")
 _BRACE = regex(r"\\.|[{}]", re.DOTALL)
 _LATEX_TEXT = regex(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
@@ -49,18 +67,29 @@ _LETTER = regex(
     r"|(?![AI] (?!because|since|is )\w)([A-Z])(?=[ ,]))"
 )
 _OTHER_LETTER = regex(
-    r"(?:\bor|\band|[,/&]) ?(?:option )?\(?[A-Z]\b(?! \w)|^\(?[A-Z][).] ", re.MULTILINE
+    r"(?:\b(?i:or|and|so|but|pick|choose)|[,;/&]) ?(?:option )?\(?([A-Z])\b"
+    r"(?! (?!is correct|is right)\w)|^(?i:option |choice )?\(?([A-Z])[).:] ",
+    re.MULTILINE,
 )
-_NEGATION = regex(r"(?:\b(?:not|no|never|neither|nor|non)|n['\u2019]t)[ -](?:\w+ ){0,2}\W?\Z")
+_NEGATION = regex(
+    r"(?:\b(?:not|no|never|neither|nor|non|nothing|unrelated)|n['\u2019]t)[ -](?:\w+ ){0,3}\W?\Z"
+)
+_REJECTION = regex(
+    r"\? no\b|[^\w\n,]{0,3}(?:(?:is|was|does|would|can)(?: ?not|n?['\u2019]t)"
+    r"|(?:(?:is|was|seems|would be) )?(?:\w+ly )?(?:incorrect|wrong))\b",
+    re.IGNORECASE,
+)
+_WRONG = regex(r".*\b(?:incorrect|wrong)\b", re.IGNORECASE)
+_NO_AS_ADJECTIVE = regex(r"(?<=\bno)[ -](?!because|since)\w")
 
 
 def normalized(text: str) -> str | None:
     """The default key: the text, less case, spacing, surrounding markup and a final full stop.
 
     "Billing" and "**billing.**" agree. Signs, decimal points and other punctuation count, so
-    -5 and 5, or 1.5 and 15, do not. Empty text abstains.
+    -5 and 5, or 1.5 and 15, do not. A think block is left out. Empty text abstains.
     """
-    text = text.strip()
+    text = without_thinking(text).strip()
     if fenced := _FENCE.fullmatch(text):
         text = fenced[1]
     text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
@@ -77,15 +106,19 @@ def final_number(text: str) -> Decimal | None:
 
     It reads the last `\\boxed{}`, else the line after the last "Answer:" or "the answer is",
     else the last number in the text. A comma groups thousands. A fraction, date, time, range or
-    choice of numbers abstains, and so does a stated answer that holds different numbers.
+    choice of numbers abstains, and so does a stated answer that holds different numbers. A
+    stated answer that is a sentence or a sum counts only if the reply also ends on its number.
     """
     stated = _stated_answer(text := _plain(text))
-    text = (text if stated is None else stated).lower().replace("\u2212", "-")
-    text = _LATEX_TEXT.sub(r" \1", text).replace("{,}", ",").replace("\\$", "$")
+    figures = list(_FIGURE.finditer(_numeric(text)))[-1:]
     if stated is not None:
-        text = text.rpartition("=")[2]
-    figures = list(_FIGURE.finditer(text))
-    numbers = {_number(figure) for figure in (figures[-1:] if stated is None else figures)}
+        stated = _REASON.split(_numeric(stated), 1)[0]
+        working = _WORKING.match(stated)
+        result = stated[working[0].rfind("=") + 1 :] if working else stated
+        if not (named := list(_FIGURE.finditer(result))):
+            return None
+        figures = named if _BARE.match(stated) or _BOX.search(text) else named + figures
+    numbers = {_number(figure) for figure in figures}
     return numbers.pop() if len(numbers) == 1 else None
 
 
@@ -94,16 +127,18 @@ def choice(text: str) -> str | None:
 
     It reads the start of the last `\\boxed{}`, else of the line after the last "Answer:" or "the
     answer is", else of the text: "B", "(b)", "B. Paris" or "Option B". "A or B" abstains, and so
-    does "A" as the first word of a sentence.
+    do "(A) is wrong" and "A" as the first word of a sentence.
     """
     stated = _stated_answer(text := _plain(text))
     text = _LATEX_TEXT.sub(r"\1", text if stated is None else stated).strip(" \n$\"'")
     found = _LETTER.match(text)
-    if not found or _OTHER_LETTER.search(text, found.end()):
+    if not found or _REJECTION.match(text, found.end()) or (not stated and _WRONG.match(text)):
         return None
     if found[3] and stated is None and not text[found.end() :].startswith(("\n", " is correct")):
-        return None  # As in "B is wrong, so...".
-    return (found[1] or found[2] or found[3]).upper()
+        return None  # As in "B looks likely, but...".
+    letter = (found[1] or found[2] or found[3]).upper()
+    others = {each[1] or each[2] for each in _OTHER_LETTER.finditer(text, found.end())}
+    return letter if others <= {letter} else None
 
 
 def label(*labels: str | Iterable[str]) -> Callable[[str], str | None]:
@@ -111,7 +146,7 @@ def label(*labels: str | Iterable[str]) -> Callable[[str], str | None]:
 
     Labels match as whole words, in any case, and come back as you spelled them. The key reads a
     stated answer if there is one, as `choice` does. It abstains if the text names several labels,
-    or has a "not" just before one.
+    or denies one, as in "not billing" or "billing is wrong". "No doubt" is not a "no".
 
     Args:
         *labels: The labels, or one list of them.
@@ -127,12 +162,14 @@ def label(*labels: str | Iterable[str]) -> Callable[[str], str | None]:
 
     def key(text: str) -> str | None:
         stated = _stated_answer(text := _plain(text))
-        words = _words(text if stated is None else stated)
+        words = _words(re.sub(r"(?i)\bno\s*\n", "no. ", text) if stated is None else stated)
         found = list(pattern.finditer(words))
         if len({each[0] for each in found}) != 1:
             return None
-        denied = any(_NEGATION.search(_before(each)) for each in found)
-        return None if denied else spelled[found[0][0]]
+        if any(_NEGATION.search(_before(f)) or _REJECTION.match(words, f.end()) for f in found):
+            return None
+        meant = any(not _NO_AS_ADJECTIVE.match(words, each.end()) for each in found)
+        return spelled[found[0][0]] if meant else None
 
     return key
 
@@ -211,6 +248,12 @@ def _words(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().replace("_", " ").split())
 
 
+def _numeric(text: str) -> str:
+    """Text with one spelling of each sign, space and thousands separator."""
+    text = _GROUPING.sub(",", _LATEX_TEXT.sub(r" \1", text.lower())).replace("\\$", "$")
+    return re.sub(r"[^\S\n]+", " ", re.sub(r"[\u2010-\u2013\u2212]", "-", text))
+
+
 def _before(match: re.Match[str]) -> str:
     return match.string[max(match.start() - 40, 0) : match.start()]
 
@@ -223,7 +266,9 @@ def _stated_answer(text: str) -> str | None:
 
 def _line_after(marker: re.Pattern[str], text: str) -> str | None:
     ends = [found.end() for found in marker.finditer(text)]
-    return text[ends[-1] :].strip().partition("\n")[0].strip() if ends else None
+    if not ends:
+        return None
+    return _DISPLAY_MATH.sub("", text[ends[-1] :].strip()).partition("\n")[0].strip()
 
 
 def _last_box(text: str) -> str | None:

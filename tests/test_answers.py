@@ -41,6 +41,20 @@ def test_normalized_keeps_different_answers_apart(one, other):
         ("About .5", "0.5"),
         ("It is 25%.", "25"),
         ("So, 25", "25"),
+        ("The answer is 12, because 12 - 5 = 7.", "12"),
+        ("The answer is 4 since 2x = 8.", "4"),
+        ("Answer: 12 (check: 12 / 4 = 3)", "12"),
+        ("Answer: 3 boxes * 400 pens = 1200 pens", "1200"),
+        ("Answer: x = 5", "5"),
+        ("3 * 4 = 12\nAnswer: She has 12 apples.", "12"),
+        ("Answer: 42\n\nI hope this answer is helpful!", "42"),
+        ("Final answer:\n$$\n42\n$$", "42"),
+        ("**Final answer:**\n\\[\n42\n\\]", "42"),
+        ("The result is \u20135", "-5"),
+        ("The total is 1\u202f200", "1200"),
+        ("\\boxed{1\\,200}", "1200"),
+        ("\\boxed{90^\\circ}", "90"),
+        ("It weighs 5kg", "5"),
     ],
 )
 def test_final_number_gives_one_spelling_of_the_number(text, number):
@@ -65,6 +79,13 @@ def test_final_number_gives_one_spelling_of_the_number(text, number):
         ),
         *("\\boxed{\\frac{1}{2}}", "\\boxed{12", "It is 4, not 5", "Answer: 3 cats, 4 dogs"),
         *("I tried 7. Answer: unknown", "<think>Maybe 4", "9" * 2000),
+        *("Answer: 12 (12 / 4 = 3)", "The answer is 4 if x = 8", "Answer: x = 3 or x = 4"),
+        "The answer is calculated in 2 steps.\n3*4=12\nSo she has 12.",
+        "Answer:\n1. Multiply...\n2. Total is 1200",
+        "Answer:\n3 * 4 = 12\n12 + 5 = 17",
+        "Answer: 5\nNo, this answer is wrong.",
+        *("It is - 5", "minus 5", "negative 5", "3\u20134", "The total is 42 [1].", "1\u00a0200"),
+        *("\\boxed{\\sqrt 2}", "\\boxed{2x}", "\\boxed{x \\le 5}", "$1.2bn", "2 dozen"),
     ],
     ids=lambda text: text[:30],
 )
@@ -91,6 +112,14 @@ def test_final_number_is_exact_whatever_the_applications_precision():
         *((text, None) for text in ("Answer: A or B", "(A), (C)", "Answer: B, C", "Answer: B/C")),
         *((text, None) for text in ("B is wrong.", "The answer is not B", "The answer is a cat")),
         ("A. Rome\nB. Paris\nC. Oslo", None),
+        ("Answer: B\n\nThis answer is correct because it fits.", "B"),
+        ("Answer: B because A is wrong.", "B"),
+        ("B) Not enough information", "B"),
+        ("(A) is incorrect, so C.", None),
+        ("(A) Rome is wrong.", None),
+        ("Answer: B isn't right", None),
+        ("Option A: incorrect.\nOption B: correct.", None),
+        ("Option A: too small.\nOption B: fits.", None),
     ],
 )
 def test_choice_reads_one_chosen_letter_or_abstains(text, letter):
@@ -109,10 +138,25 @@ def test_choice_reads_one_chosen_letter_or_abstains(text, letter):
         ("This isn't about billing.", None),
         ("non-billing", None),
         ("rebilling", None),
+        ("Billing is not the right category.", None),
+        ("Billing? No.", None),
+        ("This has nothing to do with billing.", None),
     ],
 )
 def test_label_reads_the_one_label_named_or_abstains(text, expected):
     assert label("Billing", "tech", "tech_support", "spam", "not spam")(text) == expected
+
+
+def test_no_is_a_label_only_where_it_answers():
+    key = label("yes", "no")
+    assert {key("There is no doubt that it is true."), key("No idea.")} == {None}
+    assert {key("No, it is not."), key("No\n\nIt fails."), key("No, that is wrong.")} == {"no"}
+
+
+def test_normalized_leaves_out_thinking():
+    assert (
+        normalized("Hm.\n</think>\nBilling") == normalized("<think>Hm</think>Billing") == "billing"
+    )
 
 
 def test_label_takes_a_list_and_treats_labels_as_plain_text():

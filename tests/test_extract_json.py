@@ -93,6 +93,9 @@ def test_a_value_with_one_reading_is_found(text, expected):
     [
         ("The guide [1] has no figures.", "no JSON"),
         ("I count 42 of them.", "no JSON"),
+        ("I can't tell: the ids in the range [1, 10] are missing.", "no JSON"),
+        ("Sorry: [-0.5, 1] is not a valid range.", "no JSON"),
+        ("I found nothing to put in [].", "no JSON"),
         ("```json\n42", "no JSON"),
         ('{{"a": 1}}', "no JSON"),
         ('[..., {"a": 1}]', "no JSON"),

@@ -15,7 +15,7 @@ from ..errors import BudgetExhaustedError, ConsensusFailedError, LLMError, Patte
 from ..provider import LLMProvider
 from ..types import PatternResult, Prompt, TerminationReason
 from ._steps import Step, bind_step
-from ._vote import Ballot, default_key, hashable, tally
+from ._vote import Ballot, check_key, default_key, hashable, tally
 
 # A sample's type: text, unless a sampler gives something else.
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ class Poll:
     def __init__(
         self, run: PatternRun, key: Callable[[Any], object] | None, most: int, *, unanimous: bool
     ) -> None:
+        check_key(key)
         self._run, self._key, self._unanimous = run, key or default_key, unanimous
         self._most = most
         self._fatal_failures = 1 if unanimous else (most + 1) // 2
@@ -101,11 +102,11 @@ class Poll:
             self.failures += 1
             return error
         try:
-            key = None if is_blank(value) else await call_inline(self._key, value)
+            key = None if is_blank(value) else hashable(await call_inline(self._key, value))
         except BaseException:
             self._unread.append(Ballot(value, None))
             raise
-        return Ballot(value, hashable(key))
+        return Ballot(value, key)
 
     def check(self) -> None:
         """Raise unless the vote stands."""

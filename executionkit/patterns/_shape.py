@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from .._frozen import plain
 from .._json import extract_json
 from .._regex import regex
-from .._schema import describe_errors, schema_checker
+from .._schema import describe_errors, schema_checker, sendable
 
 _DEFINITIONS = ("$defs", "definitions")
 # References that would point elsewhere once the schema is a property of another.
 _ROOTED = regex(r'"\$id":|"\$(?:ref|dynamicRef)": "(?!#/(?:\$defs|definitions)/)')
+_NUMBER = regex(r"[0-9]++(?:\.[0-9]++)?(?:[eE][+-]?[0-9]{1,4})?")
 
 
 class Shape:
@@ -25,7 +29,8 @@ class Shape:
     """
 
     def __init__(self, schema: object, *, constrained: bool) -> None:
-        self._schema, self._build = _read_schema(schema)
+        described, self._build = _read_schema(schema)
+        self._schema: dict[str, Any] | None = sendable(described)
         self._wrapped = False
         self.options: dict[str, Any] = {}
         if self._schema is None or not constrained:
@@ -57,7 +62,20 @@ class Shape:
             raise ValueError("That is the schema itself, not a value that fits it.")
         if self._wrapped and isinstance(data, dict) and data.keys() == {"value"}:
             data = data["value"]
-        return self._build(data)
+        value = self._build(data)
+        if self._misses_every_field(data):
+            raise ValueError("None of the schema's fields is there. Put them at the top level.")
+        _check_digits(text, value)
+        return value
+
+    def _misses_every_field(self, data: Any) -> bool:
+        """Where every field has a default, any object at all would pass as an answer."""
+        schema = self._schema or {}
+        is_open = schema.get("additionalProperties") or schema.get("patternProperties")
+        if self._wrapped or is_open or schema.get("required") or not isinstance(data, dict):
+            return False
+        fields = schema.get("properties")
+        return bool(data and fields and data.keys().isdisjoint(fields))
 
     def _is_echo(self, data: Any) -> bool:
         """Whether a reply is the schema, even with its titles or descriptions changed."""
@@ -69,11 +87,51 @@ class Shape:
         return data == schema or (alike and data.get("type") == "object")
 
 
+def _check_digits(text: str, value: Any) -> None:
+    """Pydantic reads a JSON number into a `Decimal` by way of a float, which may round it."""
+    if not (decimals := [each.copy_abs() for each in _decimals(value)]):
+        return
+    written = set(map(Decimal, _NUMBER.findall(text)))
+    rounded = {float(each): each for each in written if Decimal(repr(float(each))) != each}
+    for each in decimals:
+        if float(each) in rounded and each not in written:
+            raise ValueError(
+                f"{rounded[float(each)]} would lose digits as a number. Give it as a string."
+            )
+
+
+def _decimals(value: Any) -> Iterator[Decimal]:
+    pending, seen = [value], set()  # A model's validator may have tied its parts in a loop.
+    while pending:
+        if id(part := pending.pop()) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, Decimal):
+            yield part
+        elif isinstance(part, dict):
+            pending += part.values()
+        elif isinstance(part, list | tuple | set | frozenset | deque):
+            pending += part
+        elif dataclasses.is_dataclass(part):
+            pending += [getattr(part, each.name, None) for each in dataclasses.fields(part)]
+        elif hasattr(part, "__pydantic_fields_set__"):
+            pending += vars(part).values()
+
+
 def _read_schema(schema: object) -> tuple[dict[str, Any] | None, Callable[[Any], Any]]:
     if schema is None:
         return None, lambda data: data
     if not isinstance(schema, Mapping):
         return _read_type(schema)
+    from jsonschema import Draft7Validator, Draft202012Validator
+
+    checks = {*Draft7Validator.VALIDATORS, *Draft202012Validator.VALIDATORS} - {"format"}
+    if schema and checks.isdisjoint(schema):
+        raise ValueError(
+            "schema has no JSON Schema keyword that checks a value. Pass a Pydantic model, or "
+            '{"type": "object", "properties": {...}}. From a response_format, pass only its '
+            '"schema".'
+        )
     check = schema_checker(schema, "schema")
 
     def checked(data: Any) -> Any:

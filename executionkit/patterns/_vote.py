@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
+from .._checks import check_callable
 from .._frozen import read_only
-from ..answers import normalized
+from ..answers import after, json_field, label, normalized
 from ._steps import as_text
 
 
@@ -52,6 +54,14 @@ def tally(ballots: Iterable[Ballot]) -> Tally:
     return Tally(votes, winner, answered)
 
 
+def check_key(key: object) -> None:
+    check_callable("key", key)
+    for factory in (after, json_field, label):
+        if key is factory:
+            name = factory.__name__
+            raise TypeError(f"{name} makes a key, so call it: key={name}(...).")
+
+
 def default_key(value: object) -> Hashable | None:
     """Text is normalized. Other values agree when their JSON does."""
     if value is None or isinstance(value, str):
@@ -61,6 +71,8 @@ def default_key(value: object) -> Hashable | None:
 
 def hashable(key: object) -> Hashable | None:
     """What a user's key function gave, in a form that can be counted."""
+    if inspect.isroutine(key):
+        raise TypeError("key returned a function, not an answer. Is a pair of parentheses missing?")
     try:
         hash(key)
     except TypeError:

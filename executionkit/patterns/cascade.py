@@ -18,6 +18,7 @@ from ..provider import LLMProvider
 from ..types import PatternResult, Prompt
 from ._poll import Poll, T, check_num_samples, drawing, is_blank
 from ._steps import Step
+from ._vote import check_key
 
 MAX_CONCURRENCY = 10
 
@@ -50,7 +51,7 @@ async def cascade(
         samplers: Steps that draw the samples in turn, so that the prompt can vary between
             them. The last tier uses the first.
         accept: A sync or async check that takes the place of agreement. It is given the tier's
-            commonest answer, and returns whether to keep it.
+            commonest answer, and returns whether to keep it. Text or `None` is a `TypeError`.
         temperature: For each sample, and for the last tier.
         system: A system message to put first.
         max_tokens: The output limit of each call. `None` is the provider's default.
@@ -70,7 +71,7 @@ async def cascade(
         LLMError: The last tier's provider failed.
         PatternError: The last tier's reply was empty, or cut at `max_tokens`.
     """
-    check_callable("key", key)
+    check_key(key)
     check_num_samples(num_samples)
     check_callable("accept", accept)
     _check_lists(providers, samplers, num_samples)
@@ -114,7 +115,11 @@ async def _objection(poll: Poll, value: Any, accept: Callable[[Any], object] | N
         return f"failed: {error}"
     except ConsensusFailedError as error:
         return f"failed: {error.__cause__}" if error.__cause__ else "no agreement"
-    return "not accepted" if accept and not await call_inline(accept, value) else None
+    verdict = await call_inline(accept, value) if accept else True
+    if verdict is None or isinstance(verdict, str):
+        # From structured's validator, these would mean the opposite of their truth.
+        raise TypeError(f"accept returned {verdict!r:.80}. It must return True or False.")
+    return None if verdict else "not accepted"
 
 
 class _Tiers:

@@ -52,7 +52,8 @@ async def map_reduce(
         max_concurrency: The most calls at once.
         temperature: For each call.
         max_reduce_chars: The most text to reduce in one call, though a call always takes two
-            outputs. A group that the vendor still finds too long is halved.
+            outputs. A group that the vendor still finds too long, or whose reduction is
+            empty, is halved.
         system: A system message to put first.
         max_tokens: The output limit of each call. `None` is the provider's default.
         max_cost: A ceiling on everything spent inside.
@@ -68,7 +69,8 @@ async def map_reduce(
             mapped outputs, with `None` for each input that has none, and `metadata["reduced"]`
             the finished reductions.
         LLMError: The provider failed.
-        PatternError: A reply was cut at `max_tokens`, or there was no text to reduce.
+        PatternError: A reply was cut at `max_tokens`, there was no text to reduce, or even two
+            outputs were reduced to nothing.
     """
     _check_template("map_prompt_template", map_prompt_template, "{item}")
     _check_template("reduce_prompt_template", reduce_prompt_template, "{mapped_outputs}")
@@ -135,8 +137,14 @@ class _Tree:
             if len(group) <= 2:
                 raise
         else:
-            self.results.append(text)
-            return text
+            if text.strip() or not any(each.strip() for each in group):
+                self.results.append(text)
+                return text
+            if len(group) <= 2:
+                raise PatternError(
+                    "A reduction came back empty, which would drop its inputs. "
+                    "Check reduce_prompt_template, or use a stronger model."
+                )
         half = (len(group) + 1) // 2
         return await self._merge([await self._part(group[:half]), await self._part(group[half:])])
 

@@ -13,7 +13,7 @@ from executionkit import (
     complete,
     structured,
 )
-from executionkit.answers import final_number
+from executionkit.answers import final_number, label
 from tests.support import cut
 
 
@@ -116,6 +116,7 @@ async def test_running_out_of_budget_raises_and_does_not_escalate():
         ({"samplers": []}, "samplers"),
         ({"samplers": [complete] * 4}, "num_samples"),
         ({"accept": True}, "accept"),
+        ({"key": label}, "key=label"),
         ({"max_cost": Budget(usd=1)}, "price="),
     ],
 )
@@ -124,3 +125,10 @@ async def test_bad_arguments_are_refused_before_any_call(bad, named):
     with pytest.raises((TypeError, ValueError), match=named):
         await cascade(**{"providers": [cheap, MockProvider("z")], "prompt": "?", **bad})
     assert cheap.call_count == 0
+
+
+@pytest.mark.parametrize("verdict", ["too short", "", None])
+async def test_a_validators_kind_of_verdict_is_not_taken_for_yes_or_no(verdict):
+    with pytest.raises(TypeError, match="True or False") as caught:
+        await cascade([MockProvider("a"), MockProvider("z")], "?", accept=lambda _: verdict)
+    assert caught.value.partial[0].value == "a"

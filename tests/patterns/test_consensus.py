@@ -18,7 +18,7 @@ from executionkit import (
     consensus_sync,
     structured,
 )
-from executionkit.answers import final_number, json_field
+from executionkit.answers import after, final_number, json_field, label
 from tests.support import Held, cut, reply, settle
 
 DOWN = PermanentError
@@ -228,3 +228,17 @@ async def test_bad_arguments_are_refused_before_any_call(bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         await consensus(provider, "?", **bad)
     assert provider.call_count == 0
+
+
+@pytest.mark.parametrize("factory", [after, label, json_field])
+async def test_a_key_factory_that_was_not_called_is_refused_before_any_call(factory):
+    provider = MockProvider("a")
+    with pytest.raises(TypeError, match="call it"):
+        await consensus(provider, "?", key=factory)
+    assert provider.call_count == 0
+
+
+async def test_a_key_that_returns_a_function_raises_and_keeps_the_sample():
+    with pytest.raises(TypeError, match="returned a function") as caught:
+        await consensus(MockProvider("a"), "?", key=lambda text: text.lower, num_samples=1)
+    assert caught.value.partial.metadata["samples"] == ("a",)

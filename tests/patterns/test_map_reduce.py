@@ -121,3 +121,17 @@ async def test_bad_arguments_are_refused_before_any_call(bad, named):
     with pytest.raises((TypeError, ValueError), match=named):
         await run(provider, **{"inputs": ["a"], **bad})
     assert provider.call_count == 0
+
+
+async def test_a_group_whose_reduction_is_empty_is_halved():
+    def model(messages):
+        parts = messages[-1]["content"].split(BREAK)
+        return "".join(parts) if len(parts) <= 2 else " "
+
+    assert (await run(MockProvider([model]), list("abcde"))).value == "abcde"
+
+
+async def test_two_outputs_reduced_to_nothing_raise_and_are_kept():
+    with pytest.raises(PatternError, match="came back empty") as caught:
+        await run(MockProvider(["x", "y", ""]), ["a", "b"])
+    assert caught.value.partial == ("x", "y")

@@ -1,6 +1,8 @@
 import dataclasses
 import datetime
 import json
+import math
+from decimal import Decimal
 from typing import Literal
 
 import jsonschema
@@ -187,6 +189,10 @@ async def test_the_instruction_joins_any_kind_of_prompt_and_leaves_the_callers_a
     [
         *({"schema": each} for each in ("Invoice", Invoice(total=1), [Invoice], MockProvider, 5)),
         *({"schema": each} for each in ({"type": "money"}, {"$ref": "other.json"})),
+        {"schema": {"name": "string", "age": "integer"}},
+        {"schema": {"name": "A", "description": "B", "strict": True, "schema": {"type": "object"}}},
+        {"schema": {"pattern": "("}},
+        {"schema": {"patternProperties": {r"\p{L}": {}}}},
         {"max_retries": -1},
         {"validator": "yes"},
     ],
@@ -197,3 +203,50 @@ async def test_bad_arguments_are_refused_before_any_call(bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         await structured(provider, "?", **bad)
     assert provider.call_count == 0
+
+
+@pytest.mark.parametrize("digits", ["-12345678901234567.89", "0.123456789012345678901"])
+async def test_a_decimal_never_loses_digits(digits):
+    @dataclasses.dataclass
+    class Line:
+        amount: Decimal
+
+    class Bill(BaseModel):
+        lines: dict[str, list[Line]]
+
+    form = '{"lines": {"a": [{"amount": 19.99}, {"amount": N}]}}'
+    provider = MockProvider([form.replace("N", digits), form.replace("N", f'"{digits}"')])
+    result = await structured(provider, "?", Bill)
+    assert result.value.lines["a"] == [Line(Decimal("19.99")), Line(Decimal(digits))]
+    assert "as a string" in provider.last_call.messages[-1]["content"]
+    assert (await structured(MockProvider(digits), "?", float)).value == float(digits)
+
+
+async def test_an_object_with_none_of_the_fields_goes_back():
+    provider = MockProvider(['{"properties": {"children": [{}], "x": 1}}', '{"children": [{}]}'])
+    assert (await structured(provider, "?", Node)).value == Node(children=[Node()])
+    assert (await structured(MockProvider("{}"), "?", Node)).value == Node()
+
+
+@pytest.mark.parametrize(
+    ("rule", "bad", "good"),
+    [
+        ({"pattern": r"^\p{L}+$"}, "a1", "\u00e9a"),
+        ({"pattern": "^(?!a)"}, "a", "b"),
+        ({"multipleOf": 0.01}, 19.995, 19.99),
+    ],
+)
+async def test_patterns_and_multiples_mean_what_json_schema_says(rule, bad, good):
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "items": {"$ref": "#"}, **rule}
+    provider = MockProvider([json.dumps([bad]), json.dumps([good])])
+    assert (await structured(provider, "?", schema)).value == [good]
+
+
+async def test_a_default_of_infinity_is_kept_but_not_sent():
+    class Limits(BaseModel):
+        most: float = math.inf
+        span: tuple[float, float] = (0, math.inf)
+
+    provider = Constrained("{}")
+    assert (await structured(provider, "?", Limits)).value.most == math.inf
+    assert "Infinity" not in json.dumps(sent_schema(provider))
