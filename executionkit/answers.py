@@ -40,6 +40,7 @@ _TIED_BEFORE = regex(
 _TIED_AFTER = regex(
     r"[\u00b2\u00b3\u00bc-\u00be]|(?!(?:[ck]m|[km]g|ml|lbs?|oz|ft|mph|st|nd|rd|th)\b)[a-z]"
     r"|\^(?!\{?\\circ)| ?(?:\\?(?:pi|sqrt)\b|[\u03c0\u221a])| (?:[bmt]n|dozen|[a-z]+illions)\b"
+    r"| and an? (?:half|third|quarter)\b"
 )
 _GROUPING = regex(r"(?<=\d)(?:[\u2009\u202f]|\\,|\{,\}|,\\!)(?=\d)")
 _REASON = regex(r"\b(?:because|since)\b|\(check\b")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 from ._checks import check_number
 from ._frozen import plain
-from ._schema import describe_errors, schema_checker
+from ._schema import describe_errors, schema_checker, sendable
 from .types import Tool
 
 __all__ = ["tool"]
@@ -103,7 +103,7 @@ def _from_function(function: Callable[..., Any]) -> CheckedTool:
         fields = _fields(function, inner)
         config = pydantic.ConfigDict(extra="forbid")
         model = pydantic.create_model(name, __config__=config, **fields)
-        parameters = model.model_json_schema()
+        parameters = sendable(model.model_json_schema())
     except (NameError, TypeError, pydantic.PydanticUserError) as error:
         raise TypeError(
             f"{name} cannot be a tool: {str(error).splitlines()[0]}. Its parameters need names, "

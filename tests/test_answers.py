@@ -86,6 +86,7 @@ def test_final_number_gives_one_spelling_of_the_number(text, number):
         "Answer: 5\nNo, this answer is wrong.",
         *("It is - 5", "minus 5", "negative 5", "3\u20134", "The total is 42 [1].", "1\u00a0200"),
         *("\\boxed{\\sqrt 2}", "\\boxed{2x}", "\\boxed{x \\le 5}", "$1.2bn", "2 dozen"),
+        "Answer: 1 and a half",
     ],
     ids=lambda text: text[:30],
 )

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from .._callbacks import call_inline
-from .._checks import check_callable, check_number
+from .._checks import check_number
 from ..errors import BudgetExhaustedError, ConsensusFailedError, LLMError, PatternError
-from ..patterns._vote import Ballot, default_key, hashable, tally
+from ..patterns._vote import Ballot, check_key, default_key, hashable, tally
 from ._pattern import Pattern
 from ._stage import together
 from ._talk import Member, ask, check_members, labels_of
@@ -46,7 +46,7 @@ class Voting(Pattern):
             check_number("A weight", weight)
         if len(self._weights) != len(self._voters) or not any(self._weights):
             raise ValueError(f"weights needs {len(self._voters)} numbers, at least one above 0.")
-        check_callable("key", key)
+        check_key(key)
         self._key = key or default_key
 
     def _members(self) -> Sequence[Member]:

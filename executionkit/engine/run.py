@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -52,6 +53,7 @@ class PatternRun:
         self.partial: Callable[[], object] | None = None
         self.step_options = {"system": system, "max_tokens": max_tokens, "temperature": temperature}
         self._providers = providers
+        self._result: PatternResult[Any] | None = None
         self._scope = Scope(max_cost, name=name, trace=trace, retry=retry)
 
     @property
@@ -93,7 +95,9 @@ class PatternRun:
         /,
         **metadata: Any,
     ) -> PatternResult[T]:
-        return PatternResult(value, score, self.cost, {"termination_reason": reason, **metadata})
+        metadata = {"termination_reason": reason, **metadata}
+        self._result = result = PatternResult(value, score, self.cost, metadata)
+        return result
 
     async def __aenter__(self) -> Self:
         self._scope.__enter__()
@@ -120,16 +124,25 @@ class PatternRun:
             return  # The coroutine is being collected, in someone else's context.
         # Listeners run outside the scope, as the calls that they make are not the pattern's.
         FRAME.set(self._frame.outer or self._frame)
-        if error is None:
-            if self.span:
-                await self.span.emit("pattern_end", self._outcome())
-            return
-        raised = library_error_in(error) or error
-        self._describe(raised)
+        raised = error and (library_error_in(error) or error)
+        if raised:
+            self._describe(raised)
         if self.span:
-            await self.span.emit_error("pattern_error", self._outcome(), raised)
-        if raised is not error:
+            await self._trace_ending(raised)
+        if raised and raised is not error:
             raise raised
+
+    async def _trace_ending(self, error: BaseException | None) -> None:
+        try:
+            if error:
+                await self.span.emit_error("pattern_error", self._outcome(), error)
+            else:
+                await self.span.emit("pattern_end", self._outcome())
+        except asyncio.CancelledError as cancelled:  # In a slow listener, with the work all done.
+            done = getattr(error, "partial", None) if error else self._result
+            self.partial = self.partial or (lambda: done)
+            self._describe(cancelled)
+            raise
 
     def _outcome(self) -> dict[str, Any]:
         return {"pattern": self.name, "cost": self.cost, "duration": time.monotonic() - self._began}

@@ -179,3 +179,14 @@ async def test_cancelling_in_the_first_listener_leaves_no_scope_in_force():
     with pytest.raises(asyncio.CancelledError):
         await complete(provider, "q", trace=cancels, max_cost=Budget(llm_calls=0))
     assert (await complete(provider, "q")).value == "a"
+
+
+@pytest.mark.parametrize("max_tokens", [1, 9])
+async def test_cancelling_in_the_last_listener_keeps_the_cost_and_the_work(max_tokens):
+    async def cancels(event):
+        if event.kind in ("pattern_end", "pattern_error"):
+            raise asyncio.CancelledError
+
+    with pytest.raises(asyncio.CancelledError) as caught:
+        await complete(MockProvider(["a b"]), "q", trace=cancels, max_tokens=max_tokens)
+    assert (caught.value.cost.llm_calls, str(caught.value.partial)[0]) == (1, "a")
