@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import functools
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -159,12 +158,17 @@ class Attempt:
 
     async def _lease(self, shared: SharedBudget) -> None:
         fixed, per_token = self.claim.fixed.to_usage(), self.claim.per_token.to_usage()
-        on_wait = functools.partial(self._step_aside, shared.name)
+
+        async def on_wait() -> None:
+            self._hold.park(True)
+            await self._step_aside(shared.name)
+
         try:
             lease = await shared.reserve(fixed, per_token, self._max_tokens, on_wait)
         except BudgetExhaustedError as error:
             blame(error, shared, shared.name)
             raise
+        self._hold.park(False)
         self._leases += (lease,)
         if lease.max_tokens < self._max_tokens:
             self._max_tokens, self._clamped_by = lease.max_tokens, (shared, shared.name)

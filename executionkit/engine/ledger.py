@@ -107,6 +107,7 @@ class Reservation(Flight):
         self.clamped_by: Cap | None = None
         self.blocker: Cap | None = None
         self.held = ZERO
+        self._is_parked = False
         self._need = claim.at(claim.max_tokens)
         self._loop = loop
         self._queues: Sequence[Account] = ()
@@ -138,6 +139,12 @@ class Reservation(Flight):
         await self._woken
         if self._refusal:
             raise self._refusal
+
+    def park(self, is_parked: bool) -> None:
+        """While it waits for a shared budget, it may be waiting for a nested call's caller."""
+        with LOCK:
+            self._is_parked = is_parked
+            _serve([account for account in self.accounts if is_parked and account.queue])
 
     def settle(self, charge: Charge) -> None:
         """Replace the hold with what the attempt cost, and let waiters go on."""
@@ -202,7 +209,7 @@ class Reservation(Flight):
         for ticket, waiter in account.queue:
             if ticket < 0 and account in waiter._queues:
                 stalled.update(waiter._stalls)
-        if all(holder in stalled or holder._loop in stalled for holder in account.holders):
+        if all(h._is_parked or h in stalled or h._loop in stalled for h in account.holders):
             raise cap.error(
                 f"{title(cap.name)} is reserved by calls that cannot end before this one does, so "
                 "this request was not sent. Lower max_tokens or raise max_cost."

@@ -276,6 +276,18 @@ async def test_nested_calls_of_two_processes_do_not_wait_on_each_other(url, name
     assert any("cannot end before" in str(each) for each in endings)
 
 
+async def test_a_nested_call_does_not_wait_on_a_call_that_waits_in_redis_on_its_caller(url, name):
+    budget, outer = RedisBudget(url, name, Budget(total_tokens=90)), Nesting(2)
+    with ek.scope(Budget(total_tokens=100)):
+        first = asyncio.create_task(ek.complete(outer, "q", max_cost=budget, max_tokens=40))
+        await until(lambda: outer.together.n_waiting)
+        second = await begin(Held(**TEN), budget)
+    await outer.together.wait()
+    with pytest.raises(BudgetExhaustedError, match="cannot end before this one does"):
+        await asyncio.wait_for(first, 5)
+    await end(second)
+
+
 async def test_a_sync_call_does_not_wait_on_the_loop_that_it_has_stopped(url, name):
     budget, provider = RedisBudget(url, name, Budget(total_tokens=60)), Held(**TEN)
     task = await begin(provider, budget)
