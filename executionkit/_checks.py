@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 
 
 def check_int(name: str, value: object, least: int = 1, *, optional: bool = False) -> None:
@@ -49,10 +49,7 @@ def read_money(name: str, value: object, *, signed: bool = False) -> Decimal:
     """Read an amount as it was written, so that 0.1 is exactly a tenth."""
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         raise TypeError(f"{name} must be an int, float or Decimal, not {type(value).__name__}.")
-    try:
-        amount = value if isinstance(value, Decimal) else Decimal(str(value))
-    except InvalidOperation:
-        amount = Decimal("NaN")
+    amount = value if isinstance(value, Decimal) else Decimal(str(value))
     if not amount.is_finite() or (amount < 0 and not signed):
         raise ValueError(f"{name} must be a finite amount, 0 or more, not {value}.")
     return amount
