@@ -28,10 +28,10 @@ _GIVEN = regex(
     rf"(?:an? )?(?:solid )?(?:(?:score|rating) of )?{_VALUE}"
 )
 _IN_PROSE = [
-    re.compile(rf"(?:[.,;!{{(] ?|\n ?|\b(?:the|a) |\A){_LABEL} ?(?:[:=]|is|of) ?(?:an? )?{_VALUE}"),
-    re.compile(rf"<(?:score|rating)>\s{{0,3}}{_VALUE}"),
-    re.compile(rf"\A\s*+{_VALUE}(?=[ .!]*+(?:\n|\Z))"),
-    re.compile(rf"(?=[\d.,]{{1,13}} ?(?:/|out of) ?100?\b){_VALUE}"),
+    regex(rf"(?:[.,;!{{(] ?|\n ?|\b(?:the|a) |\A){_LABEL} ?(?:[:=]|is|of) ?(?:an? )?{_VALUE}"),
+    regex(rf"<(?:score|rating)>\s{{0,3}}{_VALUE}"),
+    regex(rf"\A\s*+{_VALUE}(?=[ .!]*+(?:\n|\Z))"),
+    regex(rf"(?=[\d.,]{{1,13}} ?(?:/|out of) ?100?\b){_VALUE}"),
 ]
 
 # A score ends its clause. "7 or 8", "4 stars" and "3/10 of the claims" do not.

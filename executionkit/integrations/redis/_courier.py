@@ -30,9 +30,7 @@ class _Loop(asyncio.SelectorEventLoop):
     async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
         try:
             return await super().getaddrinfo(host, port, **options)
-        except (
-            RuntimeError
-        ):  # Thread pools close before `atexit`, where we may yet have to connect.
+        except RuntimeError:  # Thread pools close before `atexit`, where we may yet connect.
             return socket.getaddrinfo(host, port, **options)
 
 
