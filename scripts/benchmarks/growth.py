@@ -45,8 +45,9 @@ async def batch(count: int) -> None:
     assert succeeded == count
 
 
-# The work, its smaller size, repeats, and the most that memory may grow.
-CASES = {"waiters": (waiters, 1000, 9, None), "batch": (batch, 100_000, 1, 1.2)}
+# The work, its smaller size, rounds, small runs in each, and the most that memory may grow. Ten
+# small runs last as long as one large one, so a machine whose speed drifts treats both alike.
+CASES = {"waiters": (waiters, 1000, 10, 10, None), "batch": (batch, 100_000, 1, 1, 1.2)}
 MOST_CPU_GROWTH = 12
 
 
@@ -64,17 +65,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
     case = parser.parse_args().case
-    _, size, repeats, most_memory_growth = CASES[case]
+    _, size, rounds, small_runs, most_memory_growth = CASES[case]
     runs: dict[int, list[tuple[float, float]]] = {size: [], 10 * size: []}
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for _ in range(repeats):
-            for count, results in runs.items():
-                results.append(pool.submit(measure, case, count).result())
-    medians = [[statistics.median(each) for each in zip(*r, strict=True)] for r in runs.values()]
-    for count, (seconds, megabytes) in zip(runs, medians, strict=True):
+        for count in ([size] * small_runs + [10 * size]) * rounds:
+            runs[count].append(pool.submit(measure, case, count).result())
+    means = [[statistics.fmean(each) for each in zip(*r, strict=True)] for r in runs.values()]
+    for count, (seconds, megabytes) in zip(runs, means, strict=True):
         print(f"{count:>9,}: {seconds:.2f} s of CPU, peak {megabytes:.1f} MB")
-    cpu, memory = (large / small for small, large in zip(*medians, strict=True))
+    cpu, memory = (large / small for small, large in zip(*means, strict=True))
     print(f"Ten times the work took {cpu:.1f} times the CPU and {memory:.2f} times the memory.")
     return int(cpu > MOST_CPU_GROWTH or memory > (most_memory_growth or memory))
 
