@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import AsyncIterable, Iterable, Mapping
 from decimal import Decimal
+from typing import Any, TypeGuard
 
 
 def check_int(name: str, value: object, least: int = 1, *, optional: bool = False) -> None:
@@ -53,3 +55,10 @@ def read_money(name: str, value: object, *, signed: bool = False) -> Decimal:
     if not amount.is_finite() or (amount < 0 and not signed):
         raise ValueError(f"{name} must be a finite amount, 0 or more, not {value}.")
     return amount
+
+
+def is_many(value: object) -> TypeGuard[Iterable[Any] | AsyncIterable[Any]]:
+    """Whether ``value`` yields items. Text, a mapping and a table iterate, but are one thing."""
+    if isinstance(value, str | bytes | Mapping) or hasattr(value, "columns"):
+        return False
+    return isinstance(value, Iterable | AsyncIterable)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
-from .._checks import check_int
+from .._checks import check_int, is_many
 from ..cost import BudgetLike
 from ..engine.channel import Channel
 from ..engine.retry import RetryConfig
@@ -164,8 +163,7 @@ def _prepare(
     progress: bool,
     options: dict[str, Any],
 ) -> Bulk:
-    one_thing = isinstance(prompts, str | bytes | Mapping) or hasattr(prompts, "columns")
-    if one_thing or not isinstance(prompts, Iterable | AsyncIterable):
+    if not is_many(prompts):
         raise TypeError(
             f"prompts must be a list or other iterable of prompts, not {type(prompts).__name__}. "
             "For a table, pass one column."

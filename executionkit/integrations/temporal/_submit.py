@@ -6,14 +6,14 @@ import asyncio
 import contextlib
 import functools
 import uuid
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable
 from typing import Any
 
 from temporalio.client import Client
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from ..._checks import check_int, check_number, check_type
+from ..._checks import check_int, check_number, check_type, is_many
 from ..._frozen import plain
 from ...engine.tasks import fan_out
 from ._format import GROUPS_IN_PART, MAX_ITEM_BYTES, dump, size_of
@@ -118,12 +118,11 @@ def _describe_work(
 
 
 async def _read(prompts: object) -> list[str]:
-    if not (isinstance(prompts, str | bytes | Mapping) or hasattr(prompts, "columns")):
-        if isinstance(prompts, AsyncIterable):
-            prompts = [prompt async for prompt in prompts]
-        if isinstance(prompts, Iterable):
-            return [_encode(index, prompt) for index, prompt in enumerate(prompts)]
-    raise TypeError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}.")
+    if not is_many(prompts):
+        raise TypeError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}.")
+    if isinstance(prompts, AsyncIterable):
+        prompts = [prompt async for prompt in prompts]
+    return [_encode(index, prompt) for index, prompt in enumerate(prompts)]
 
 
 def _encode(index: int, prompt: object) -> str:
