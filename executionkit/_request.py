@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ._attachments import as_list, to_parts
 from ._util.checks import check_int, check_number, check_type
 from ._util.frozen import Frozen, plain, read_only
 
@@ -109,6 +110,24 @@ def openai_fields(settings: ModelSettings | None) -> dict[str, Any]:
     return {name: plain(value) for name, value in fields.items() if value is not None}
 
 
+class SharedText(NamedTuple):
+    """Text that every item of a batch has in its first user message.
+
+    Attributes:
+        start: It begins the message, and may be cached.
+        ends: Instructions that the library added at the end, in that order. They are sent in the
+            system message, where they may be cached too.
+        schema: The part of those that states the output schema.
+    """
+
+    start: str = ""
+    ends: tuple[str, ...] = ()
+    schema: str = ""
+
+
+SHARED_START = -1  # Among the indexes of messages, this stands for `SharedText.start`.
+
+
 class ModelRequest(NamedTuple):
     """One request for a reply, in the terms of no particular API.
 
@@ -122,6 +141,7 @@ class ModelRequest(NamedTuple):
         fields: Other fields, which a backend passes on. They win over `settings`.
         cache_after: The indexes of the messages at whose end the vendor is to cache the prompt.
             `None` leaves caching as the vendor has it by default.
+        shared: If there is any, the first user message has the index 0 or 1.
     """
 
     messages: Sequence[dict[str, Any]]
@@ -132,6 +152,23 @@ class ModelRequest(NamedTuple):
     settings: ModelSettings | None
     fields: Mapping[str, Any]
     cache_after: tuple[int, ...] | None = None
+    shared: SharedText | None = None
+
+    @property
+    def first_turn(self) -> int:
+        """The index of the first message, or of the second if the first is the system's."""
+        return int(self.messages[0]["role"] == "system")
+
+    def marked_messages(self, mark: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The messages. If the shared start is to be cached, it is a part that has `mark`."""
+        messages = list(self.messages)
+        if self.shared and SHARED_START in (self.cache_after or ()):
+            start, message = self.shared.start, messages[self.first_turn]
+            first, *others = to_parts(as_list(message["content"]))
+            rest = to_parts([first["text"].removeprefix(start)])
+            parts = [{**first, "text": start, **mark}, *rest, *others]
+            messages[self.first_turn] = {**message, "content": parts}
+        return messages
 
     def to_keywords(self) -> dict[str, Any]:
         """All but the messages, as the keyword arguments of a provider's `complete`."""

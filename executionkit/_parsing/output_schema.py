@@ -1,6 +1,7 @@
 """An output schema: how it is shown to a model, and how a reply is read against it."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections import deque
@@ -46,13 +47,13 @@ class OutputSchema:
 
     @property
     def instruction(self) -> str:
-        """Always sent, since a server may ignore `response_format`."""
-        if self._schema is None:
-            return "Reply with one JSON value and nothing else."
+        """It states the schema, since a server may ignore `response_format`."""
+        return f"Reply with one JSON value and nothing else.{self.in_words}"
+
+    @functools.cached_property
+    def in_words(self) -> str:
         schema = json.dumps(self._schema, ensure_ascii=False)
-        return (
-            f"Reply with one JSON value and nothing else. It must fit this JSON Schema:\n{schema}"
-        )
+        return "" if self._schema is None else f" It must fit this JSON Schema:\n{schema}"
 
     def read(self, text: str) -> Any:
         """The value in a reply. Raises `ValueError`, in words for the model."""

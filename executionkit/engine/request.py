@@ -17,7 +17,7 @@ from ..tools import tool_schema
 from ..types import LLMResponse
 from . import billing
 from .messages import copy_messages
-from .prefixes import BYTES_PER_TOKEN, Prefix, prefixes_of
+from .prefixes import BYTES_PER_TOKEN, Prefix, prefixes_of, with_shared_text_first
 from .provider_info import ProviderInfo
 from .scope import Context
 
@@ -113,6 +113,8 @@ class Completion(Operation):
     def prepare(self, providers: Sequence[ProviderInfo]) -> None:
         if sample := self._context.defaults.sample:
             self.request = _with_own_seed(self.request, providers, sample)
+        if any(shared := self._context.defaults.shared):
+            self.request = with_shared_text_first(self.request, shared)
 
     def cacheable(self, info: ProviderInfo) -> tuple[CacheRules, list[Prefix]] | None:
         request, rules = self.request, info.cache_rules()

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any, NamedTuple, Never, Protocol, Self, cast
 
 from .._amounts import MEASURES, Account
-from .._request import ModelSettings, merge_settings
+from .._request import ModelSettings, SharedText, merge_settings
 from .._util.callbacks import changed
 from .._util.checks import check_type
 from ..backends.base import ATTEMPT
@@ -65,6 +65,7 @@ class Defaults(NamedTuple):
     settings: ModelSettings | None = None  # The same, with the pattern's added inside a step.
     max_tokens: int | None = None  # The pattern's max_tokens, for a step with no such argument.
     sample: int = 0  # The sample's number, which is added to the call's seed.
+    shared: SharedText = SharedText()  # What the prompts of a batch's items have in common.
 
 
 class Trace(NamedTuple):

@@ -23,6 +23,7 @@ class Order(enum.IntEnum):
     DRY_RUN = enum.auto()
     BATCH_ITEM = enum.auto()
     JOURNAL = enum.auto()
+    NOT_RECORDED = enum.auto()
     # These run once for each attempt, inside the retry loop, and are given its `Plan`.
     CACHE_MARKS = enum.auto()
     WORST_CASE = enum.auto()

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Protocol, TypeAlias, TypeVar, Unpack
 
 from .._parsing.output_schema import OutputSchema
 from .._parsing.repair import CORRECT_THE_JSON, REJECTED, Repair, ask_until_valid
+from .._request import SharedText
 from .._util.callbacks import call_inline
 from .._util.checks import check_callable, check_int
 from ..engine.deltas import TypedOutput, private_calls
 from ..engine.messages import assistant_message, user_message
 from ..engine.provider_info import ProviderInfo
+from ..engine.scope import CONTEXT, changed_defaults
+from ..engine.stages import Order
 from ..errors import MaxIterationsError
 from ..provider import LLMProvider
 from ..types import PatternResult, Prompt, TerminationReason
@@ -100,7 +104,8 @@ async def structured(
         for repair in repairs:
             messages += [assistant_message(repair.reply), user_message(repair.request)]
         typed = TypedOutput(output.is_wrapped, shows_text=True)
-        reply = await run._reply(provider, messages, {**output.options}, typed_output=typed)
+        with _sharing_schema(output):
+            reply = await run._reply(provider, messages, {**output.options}, typed_output=typed)
         replies.append(reply.content)
         return whole_text(reply)
 
@@ -118,6 +123,15 @@ async def structured(
             f"schema, or use a stronger model. The last problem: {reading.problems[-1]}",
             metadata={**attempts, "replies": tuple(replies), "problems": reading.problems},
         )
+
+
+def _sharing_schema(output: OutputSchema) -> contextlib.AbstractContextManager[None]:
+    """In a batch, the instruction is sent before the item's own text, so that it can be cached."""
+    if Order.BATCH_ITEM not in (context := CONTEXT.get()).stages:
+        return contextlib.nullcontext()
+    start, ends, _ = context.defaults.shared
+    schema = output.in_words if output.options else ""
+    return changed_defaults(shared=SharedText(start, (*ends, output.instruction), schema))
 
 
 def _with_instruction(messages: list[dict[str, Any]], instruction: str) -> list[dict[str, Any]]:

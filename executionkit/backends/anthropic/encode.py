@@ -10,7 +10,7 @@ from ..base import warn_unsupported
 from ..http.adjustments import short_id
 from ..http.decoder import read_arguments
 from ..http.echo import THOUGHTS, is_unchanged
-from ..http.encoder import Encoded, Target, merge_fields
+from ..http.encoder import Encoded, Target, merge_fields, without_repeated_schema
 from ..http.schemas import fit_tool, for_anthropic
 from ..reasoning import thinking_budget
 
@@ -22,11 +22,8 @@ _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 def encode(request: ModelRequest, target: Target, streamed: bool) -> Encoded:
     settings = _settings(request, request.settings, target) if request.settings else {}
     fields, optional_schema = merge_fields(request, target, settings)
-    system, turns = _messages(request, target)
     body = _rename_fields(fields)
-    body.update(model=target.model, messages=turns, max_tokens=request.max_tokens, stream=streamed)
-    if system:
-        body["system"] = system
+    body.update(model=target.model, max_tokens=request.max_tokens, stream=streamed)
     if request.tools:
         body["tools"] = [_tool(tool, target) for tool in request.tools]
     else:
@@ -39,6 +36,10 @@ def encode(request: ModelRequest, target: Target, streamed: bool) -> Encoded:
         output = {"format": {"type": "json_schema", "schema": schema}}
         body["output_config"] = {**body.get("output_config", {}), **output}
     target.adjustments.drop_rejected(body)
+    sent = schema if "output_config" in body else None
+    system, body["messages"] = _messages(without_repeated_schema(request, target, sent), target)
+    if system:
+        body["system"] = system
     return Encoded(body, optional_schema)
 
 
@@ -74,13 +75,14 @@ def _messages(request: ModelRequest, target: Target) -> tuple[list[Block], list[
     """The system prompt, and turns that alternate between user and assistant."""
     system: list[Block] = []
     turns: list[Block] = []
-    for index, message in enumerate(request.messages):
+    mark = {"cache_control": {"type": "ephemeral"}}
+    for index, message in enumerate(request.marked_messages(mark)):
         try:
             role, blocks = _turn(message, target)
         except KeyError as missing:
             raise ValueError(f"Message {index} has a part with no {missing}.") from None
         if blocks and index in (request.cache_after or ()):
-            blocks[-1] = {**blocks[-1], "cache_control": {"type": "ephemeral"}}
+            blocks[-1] = {**blocks[-1], **mark}
         if role in ("system", "developer"):
             system += blocks
         elif turns and turns[-1]["role"] == role:

@@ -9,6 +9,7 @@ from ..._request import ModelRequest
 from ...observability import logger
 from ..reasoning import is_reasoning
 from .adjustments import Adjustments
+from .schemas import has_all_of
 
 
 class Target(NamedTuple):
@@ -63,6 +64,23 @@ def merge_fields(request: ModelRequest, target: Target, settings: Mapping[str, A
         del body["response_format"]
         return Encoded(body, schema if target.adjustments.allows(schema) else None)
     return Encoded(body, None)
+
+
+def without_repeated_schema(request: ModelRequest, target: Target, sent: object) -> ModelRequest:
+    """Leave the schema out of the system message, if the vendor shows the model all of it.
+
+    OpenAI and Anthropic do for their own models, which are those with a known cache, and they
+    bill for it. A repair keeps the schema, in case a gateway has dropped `sent`.
+    """
+    text = request.shared and request.shared.schema
+    is_first = request.first_turn and len(request.messages) == 2
+    if not (text and sent and is_first and target.profile.min_cache_tokens):
+        return request
+    if not has_all_of(sent, request.response_format["json_schema"]["schema"]):
+        return request
+    system, user = request.messages
+    system = {**system, "content": system["content"].removesuffix(text)}
+    return request._replace(messages=[system, user])
 
 
 def _no_logprobs(target: Target) -> str:

@@ -46,6 +46,16 @@ def for_anthropic(schema: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
 
 
+def has_all_of(fitted: Any, schema: Any) -> bool:
+    """Whether fitting left out nothing that a model needs to be told."""
+    if isinstance(schema, Mapping) and isinstance(fitted, Mapping):
+        names = schema.keys() - {"$schema", "default"}
+        return all(name in fitted and has_all_of(fitted[name], schema[name]) for name in names)
+    if isinstance(schema, list) and isinstance(fitted, list):
+        return all(map(has_all_of, fitted, schema))
+    return bool(fitted == schema)
+
+
 def _close(schema: object, anthropic: bool) -> dict[str, Any]:
     if not isinstance(schema, Mapping) or schema.keys() & {"patternProperties", "prefixItems"}:
         raise _CannotEnforce

@@ -10,7 +10,7 @@ from .. import rules
 from ..base import warn_unsupported
 from ..http.adjustments import FROM_TOOL, is_short_id, short_id
 from ..http.echo import ECHO_KEYS
-from ..http.encoder import Encoded, Target, merge_fields
+from ..http.encoder import Encoded, Target, merge_fields, without_repeated_schema
 from ..http.schemas import fit_tool, for_openai
 from ..turns import merge_user_turns, without_system_role
 
@@ -25,7 +25,7 @@ _FILE_LEFT_OUT = "[an image or a file is left out, since this model cannot be sh
 def encode(request: ModelRequest, target: Target, streamed: bool) -> Encoded:
     body, _ = encoded = common_fields(request, target)
     rejected = target.adjustments.rejected
-    messages = [_adapt(each, rejected) for each in fit_turns(request, rejected)]
+    messages = [_adapt(each, rejected) for each in fit_turns(request, target, body)]
     if any(each["role"] == "tool" for each in messages):
         messages = merge_user_turns(_with_files_after_results(messages, rejected))
     if rules.FILE_PARTS in rejected:
@@ -77,10 +77,16 @@ def with_breakpoint(message: Message) -> Message:
     return {**kept, "content": [*earlier, {**last, BREAKPOINT: message[BREAKPOINT]}]}
 
 
-def fit_turns(request: ModelRequest, rejected: frozenset[str]) -> Sequence[Message]:
-    messages = list(request.messages)
-    for index in request.cache_after or () if takes_marks(rejected) else ():
-        messages[index] = {**messages[index], BREAKPOINT: {"mode": "explicit"}}
+def fit_turns(request: ModelRequest, target: Target, body: Mapping[str, Any]) -> Sequence[Message]:
+    """The messages for a `body` that `common_fields` gave."""
+    rejected, mark = target.adjustments.rejected, {BREAKPOINT: {"mode": "explicit"}}
+    spec = body.get("response_format", {}).get("json_schema", {}) if request.shared else {}
+    if spec.get("strict") and rules.UNMARKED_CACHE not in target.profile._rules:
+        request = without_repeated_schema(request, target, spec.get("schema"))
+    messages = request.messages
+    if request.cache_after and takes_marks(rejected):
+        marked = enumerate(request.marked_messages(mark))
+        messages = [each | mark if at in request.cache_after else each for at, each in marked]
     is_refused = rules.SYSTEM_ROLE in rejected
     return merge_user_turns(without_system_role(messages) if is_refused else messages)
 

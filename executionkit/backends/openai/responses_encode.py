@@ -18,13 +18,13 @@ _MAX_ID_CHARS = 64
 
 def encode(request: ModelRequest, target: Target, streamed: bool) -> Encoded:
     body, _ = encoded = common_fields(request, target)
+    messages = map(with_breakpoint, fit_turns(request, target, body))
     _refuse_or_drop(body, target.model)
     _rename(body)
     if target.profile.reasons is not None and is_reasoning(
         request, target.defaults, target.profile
     ):
         _include(body, "reasoning.encrypted_content")  # A model that does not reason refuses this.
-    messages = map(with_breakpoint, fit_turns(request, target.adjustments.rejected))
     try:
         body["input"] = [item for message in messages for item in _items(message, target)]
     except KeyError as missing:
