@@ -66,6 +66,7 @@ nav:
       - workflow: patterns/workflow.md
       - embed: patterns/embed.md
   - Answer keys: answer-keys.md
+  - Labelling a table: labelling.md
   - The command: command.md
   - Budgets: budgets.md
   - Existing apps: sdks.md

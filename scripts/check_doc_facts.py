@@ -139,8 +139,10 @@ def _check_code(name: str, pattern: Callable[..., Any]) -> Iterator[str]:
 
 
 def _check_defaults(root: Path, slug: str, pattern: Callable[..., Any]) -> Iterator[str]:
-    documented = _table(root / "docs/patterns/index.md", "Common parameters")
-    documented |= _table(root / f"docs/patterns/{slug}.md", "Parameters")
+    """A page with no table of parameters leaves them to the docstring."""
+    if not (own := _table(root / f"docs/patterns/{slug}.md", "Parameters")):
+        return
+    documented = _table(root / "docs/patterns/index.md", "Common parameters") | own
     for name, parameter in inspect.signature(pattern).parameters.items():
         stated, actual = documented.pop(name, None), _default(parameter)
         if stated != actual and (stated is not None or name not in ("provider", "prompt")):

@@ -130,13 +130,13 @@ CONTRACTS = {
     "map_rows": Contract(
         lambda provider, **options: ek.map_rows(
             provider,
-            [{"text": each} for each in "abcab"],
+            [{"text": each} for each in "abcde"],
             **{"template": "{text}", "labels": ["yes", "no"], "max_concurrency": 2, **options},
         ),
         calls=5,
         reply="Yes.",
         max_concurrency=2,
-        metadata=["columns", "succeeded", "failed", "skipped"],
+        metadata=["columns", "asked", "shares", "succeeded", "failed", "skipped"],
         bad_arguments=[{"template": "{txet}"}, {"votes": 0}, {"on_error": "skip"}],
     ),
     "pipe": Contract(

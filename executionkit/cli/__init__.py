@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from .flags import EXISTING_FILE, NEW_FILE, Flags, job_flags
+from .compare import compare_jobs
+from .flags import EXISTING_FILE, NEW_FILE, job_flags, one, read_flags
 from .journal import accept_new_host, export_replies, show_journal, write_off_spend
 from .process import handling_signals_and_warnings
 from .quote import quote_job
@@ -20,6 +21,10 @@ Exit status:
   4    The cap, the vendor or the disk stopped the run.
   130  Ctrl-C stopped it. After SIGTERM, this is 143.
 """
+_ROW_FLAGS = (
+    one("--known", "COLUMN", "A row with a value in this column keeps it, and is not asked."),
+    one("--explode", "FIELD", "Give a row to each item of this list in --schema."),
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,19 +41,20 @@ def main() -> None:
 
 
 @main.command(epilog=_STATUSES)
-@job_flags(needs_out=True)
+@job_flags("The table with its answers.", *_ROW_FLAGS, needs_out=True)
 def run(**flags: Any) -> None:
     """Answer each row, and write the table with new columns.
 
     FILE and --out are .csv, .tsv, .jsonl, .parquet or .xlsx files. To go on after a stop, run the
-    same command again. What the journal holds is not paid for twice.
+    same command again. What the journal holds is not paid for twice, and answers that you
+    corrected in --out stay, as do columns that you added.
     """
     with handling_signals_and_warnings() as stop:
-        sys.exit(run_job(Flags(**flags), stop))
+        sys.exit(run_job(read_flags(flags)[0], stop))
 
 
 @main.command()
-@job_flags(needs_out=False)
+@job_flags("The output that the run will have.", *_ROW_FLAGS)
 def quote(**flags: Any) -> None:
     """Say what a run will cost, from a pilot of 50 rows.
 
@@ -56,7 +62,22 @@ def quote(**flags: Any) -> None:
     itself is not written.
     """
     with handling_signals_and_warnings():
-        quote_job(Flags(**flags))
+        quote_job(read_flags(flags)[0])
+
+
+@main.command()
+@job_flags(
+    "The rows that were answered wrongly.",
+    one("--expected", "COLUMN", "The column that has the right answers.", required=True),
+)
+def compare(expected: str, **flags: Any) -> None:
+    """Measure each prompt with each model, on rows whose answers are known.
+
+    Give --prompt, --prompt-file or --model more than once. --price and --base-url may be given once
+    for each model. Rows with nothing in --expected are left out.
+    """
+    with handling_signals_and_warnings():
+        sys.exit(compare_jobs(read_flags(flags, takes_several=True), expected))
 
 
 @main.command()

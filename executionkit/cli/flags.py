@@ -1,6 +1,8 @@
-"""The flags that `run` and `quote` share."""
+"""The flags that `run`, `quote` and `compare` share."""
 
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -9,21 +11,36 @@ from typing import Any
 import click
 
 from ..types import Budget, Price
+from .files.instructions import read_instructions, read_labels
+from .status import BadInput
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(readable=False, path_type=Path)
 
 
+_FILE_NAME = re.compile(r"@?[^\s{}]+\.(txt|md|csv|tsv|xlsx|json|ya?ml|prompt)", re.IGNORECASE)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Flags:
+    """The flags for one prompt and one model.
+
+    Attributes:
+        other_files: The files beside `file` that are read, by what each is.
+    """
+
     file: Path
     prompt: str
     model: str
     out: Path | None
     usd: Budget | None
-    labels: list[str] | None
+    labels: Mapping[str, str | None] | None
     schema: Path | None
     votes: int
+    known: str | None = None
+    sample: int | None
+    explode: str | None = None
+    seed: int
     system: str | None
     max_tokens: int | None
     vendor_batch: bool
@@ -31,6 +48,7 @@ class Flags:
     price: Price | None
     encoding: str
     overwrite: bool
+    other_files: Mapping[str, Path]
 
     @property
     def is_local(self) -> bool:
@@ -40,6 +58,64 @@ class Flags:
     def journal(self) -> Path | None:
         """It has no part of the extension, so that another format of output costs nothing."""
         return self.out and self.out.with_suffix(".journal")
+
+
+def read_flags(given: dict[str, Any], *, takes_several: bool = False) -> list[Flags]:
+    """The flags for each pair of a prompt and a model, with the files that they name read."""
+    prompts, models = (
+        [_not_a_file("--prompt", each) for each in given.pop("prompt")],
+        given.pop("model"),
+    )
+    paths = given.pop("prompt_file")
+    prompts += [read_instructions(each, "--prompt-file") for each in paths]
+    if not prompts:
+        raise BadInput("Give the question, with --prompt TEMPLATE or --prompt-file FILE.")
+    prompts, files = list(dict.fromkeys(prompts)), {f"the prompt {each}": each for each in paths}
+    if not takes_several and len(prompts) * len(set(models)) > 1:
+        raise BadInput(
+            "This command takes one prompt and one model. To try several, use `executionkit "
+            "compare`, or run each with its own --out."
+        )
+    given["system"] = given["system"] and _not_a_file("--system", given["system"])
+    for name, read in ("system", read_instructions), ("labels", read_labels):
+        if path := given.pop(f"{name}_file"):
+            if given[name]:
+                raise BadInput(f"Give --{name} or --{name}-file, not both.")
+            given[name], files[f"the {name} file"] = read(path, f"--{name}-file"), path
+    given["other_files"] = files | ({"the schema": given["schema"]} if given["schema"] else {})
+    urls = _for_each(models, "--base-url", given.pop("base_url"), takes_several)
+    prices = _for_each(models, "--price", given.pop("price"), takes_several)
+    return [
+        Flags(prompt=prompt, model=model, base_url=url, price=price, **given)
+        for prompt in prompts
+        for model, url, price in dict.fromkeys(zip(models, urls, prices, strict=True))
+    ]
+
+
+def _for_each(
+    models: Sequence[str], flag: str, values: Sequence[Any], is_paired: bool
+) -> list[Any]:
+    if len(values) < 2 or not is_paired:
+        return [values[-1] if values else None] * len(models)
+    if len(values) != len(models):
+        raise BadInput(f"Give {flag} once for all models, or once for each, in the same order.")
+    return list(values)
+
+
+def _not_a_file(flag: str, text: str) -> str:
+    if _FILE_NAME.fullmatch(text) or os.path.isfile(text.removeprefix("@")):
+        raise BadInput(
+            f"{flag} takes the text itself, and {text} is a file's name. To read that file, pass "
+            f"{flag}-file {text.removeprefix('@')}."
+        )
+    return text
+
+
+def _once(context: click.Context, flag: click.Parameter, values: Sequence[Any]) -> Any:
+    """Otherwise the last would silently replace the others."""
+    if any(each != values[0] for each in values):
+        raise click.BadParameter("it is given twice, and only one can count. Drop the other.")
+    return values[0] if values else None
 
 
 def _dollars(text: str) -> Decimal:
@@ -72,32 +148,46 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _labels(text: str) -> list[str]:
-    labels = [each.strip() for each in text.split(",") if each.strip()]
-    if len(set(labels)) < 2:
-        raise ValueError(f"give two or more, with commas between, such as yes,no, not {text!r}.")
+def _labels(text: str) -> dict[str, None]:
+    labels = dict.fromkeys(each.strip() for each in text.split(",") if each.strip())
+    if len(labels) < 2:
+        raise ValueError(
+            f"give two or more, with commas between, such as yes,no, not {text!r}. To read them "
+            "from a file, use --labels-file."
+        )
     return labels
 
 
-def job_flags(*, needs_out: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """A decorator that gives a command one parameter for each field of `Flags`."""
+def flag(name: str, value: str, help: str, **more: Any) -> Any:
+    return click.option(name, metavar=value, help=help, **more)
 
-    def flag(name: str, value: str, help: str, **more: Any) -> Any:
-        return click.option(name, metavar=value, help=help, **more)
 
+def one(name: str, value: str, help: str, **more: Any) -> Any:
+    return flag(name, value, help, multiple=True, callback=_once, **more)
+
+
+def job_flags(
+    out_help: str, *own: Any, needs_out: bool = False
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """A decorator that gives a command the parameters for `read_flags`, with its `own`."""
+    text_file, several = {"type": EXISTING_FILE}, {"multiple": True}
     flags = [
         click.argument("file", type=EXISTING_FILE),
-        flag("--prompt", "TEMPLATE", "The question. {column} is a row's cell.", required=True),
-        flag("--model", "VENDOR:MODEL", "Such as openai:gpt-6-luna, or local.", required=True),
+        flag("--prompt", "TEMPLATE", "The question. {column} is a row's cell.", **several),
+        flag("--prompt-file", "FILE", "Read the question from a file.", **text_file, **several),
         flag(
+            "--model",
+            "VENDOR:MODEL",
+            "Such as openai:gpt-6-luna, or local.",
+            required=True,
+            **several,
+        ),
+        one(
             "--out",
             "FILE",
-            "The table with its answers. The journal is kept beside it.",
+            f"{out_help} The journal is kept beside it.",
             type=NEW_FILE,
             required=needs_out,
-        ),
-        click.option(
-            "--overwrite", is_flag=True, help="Replace --out even if it is not an earlier output."
         ),
         flag(
             "--usd",
@@ -105,30 +195,39 @@ def job_flags(*, needs_out: bool) -> Callable[[Callable[..., None]], Callable[..
             "The most to spend, in all runs together. A paid model needs it.",
             type=_budget,
         ),
-        flag("--labels", "A,B", "The answers to choose from.", type=_labels),
-        flag("--schema", "FILE", "A JSON Schema. Each field gets a column.", type=EXISTING_FILE),
-        flag(
-            "--votes",
-            "N",
-            "Vote over up to N samples for each row.",
-            type=_count,
-            default=1,
+        one("--labels", "A,B", "The answers to choose from.", type=_labels),
+        one(
+            "--labels-file",
+            "FILE",
+            "One label a line, or a table of labels and their descriptions.",
+            **text_file,
         ),
-        flag("--system", "TEXT", "The system prompt."),
+        one("--schema", "FILE", "A JSON Schema. Each field gets a column.", **text_file),
+        *own,
+        flag("--sample", "N", "Take only N random rows.", type=_count),
+        flag("--seed", "N", "Decides which rows are drawn.", type=click.IntRange(0), default=0),
+        flag("--votes", "N", "Vote over up to N samples for each row.", type=_count, default=1),
+        one("--system", "TEXT", "The system prompt."),
+        one("--system-file", "FILE", "Read the system prompt from a file.", **text_file),
         flag("--max-tokens", "N", "The longest reply, in tokens.", type=_count),
         click.option(
             "--vendor-batch",
             is_flag=True,
-            help="Use the batch API of OpenAI or Anthropic: half the price, and up to a day.",
+            help="Use OpenAI's or Anthropic's batch API, which takes up to a day. `quote` says "
+            "whether that costs less.",
         ),
-        flag("--base-url", "URL", "The server, if it is not the vendor's usual one."),
+        flag("--base-url", "URL", "The server, if it is not the vendor's usual one.", **several),
         flag(
             "--price",
             "IN,OUT",
             "Dollars for a million tokens, if not known. A third figure is for cached input.",
             type=_price,
+            **several,
         ),
         flag("--encoding", "NAME", "The encoding of FILE.", default="utf-8-sig", show_default=True),
+        click.option(
+            "--overwrite", is_flag=True, help="Replace --out even if it is not an earlier output."
+        ),
     ]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,9 +1,13 @@
 """A job that is ready to start. Every check that needs no call is made here."""
 
 import contextlib
+import difflib
+import functools
+import itertools
 import json
 import re
-from collections.abc import Container, Iterator
+from array import array
+from collections.abc import Container, Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -14,13 +18,17 @@ from ..backends.registry import get_provider
 from ..engine.provider_info import ProviderInfo
 from ..engine.scope import Scope, scope
 from ..errors import ExecutionKitError, JournalError
+from ..patterns._run import PatternRun
 from ..patterns._steps import text_and_files
+from ..patterns.batch._runner import BatchOptions
 from ..provider import LLMProvider
 from ..sync import quote_sync, run_sync
 from ..tables._fields import Fields
-from ..tables._rows import RowJob
+from ..tables._labelling import Asker, Choice, Labelling
+from ..tables._rows import Cells, RowJob, not_sent
 from ..tables._template import RowPrompt
 from ..types import Price
+from .disk import DiskDict
 from .earlier_answers import rows_to_keep
 from .files import check_copy, check_output, check_size, is_same_file, read_table
 from .files.header import find_column
@@ -34,27 +42,27 @@ from .wording import describe_error
 
 # Whether one of these is a column or plain text is decided once the header is known.
 _BRACED = re.compile(r"\{([^{}\s](?:[^{}\n]*[^{}\s])?)\}")
+_MAX_OUTAGE = 1800  # Seconds.
 
 
-class Job:
-    """Iterating over it gives the prompts.
+class Job(contextlib.ExitStack):
+    """Use it with `with`.
 
     Attributes:
         wanted: The names in braces in the prompt.
-        is_sent: For each row, whether it has a prompt. A hidden row has none, nor has one whose
-            cells are empty or hold an error.
-        visible_rows: How many rows are not hidden. Each of them is done, failed or unfinished.
-        first_reason: The table's reason for the first of those that has no prompt.
-        options: For `iter_batch` and `quote`.
+        hidden: The positions of the rows that the sheet hides. They are not sent.
+        options: For the pattern that runs `step`.
     """
 
     _journal: Journal | None = None
     _kept: Container[int] = ()  # The rows that are sent with their earlier prompt.
 
     def __init__(self, flags: Flags, provider: LLMProvider, schema: Any, table: Table) -> None:
+        super().__init__()
         self.flags, self.provider, self.table = flags, provider, table
-        self.wanted = _BRACED.findall(flags.prompt)
+        self.wanted = columns_in(flags.prompt)
         names = _as_in_prompt(table.columns, self.wanted)
+        self._known = column_for("--known", flags.known, table) if flags.known else 0
         try:
             self.rows = RowJob(
                 flags.prompt,
@@ -62,67 +70,78 @@ class Job:
                 labels=flags.labels,
                 schema=schema,
                 votes=flags.votes,
+                known=names[self._known] if flags.known else None,
+                explode=flags.explode,
                 system=flags.system,
                 any_case=True,
             )
         except ValueError as error:
             raise BadInput(describe_error(error)) from None
-        self._used = {name: names.index(str(name)) for name in self.rows.used_columns}
+        self.used = {name: names.index(str(name)) for name in self.rows.template.used}
         self._is_parquet = flags.file.suffix.lower() == ".parquet"
         self.step = self.rows.step_for(provider)
         self.options: dict[str, Any] = {"system": flags.system, "max_tokens": flags.max_tokens}
         if flags.votes == 1:  # One sample should be the likeliest answer, as it is with labels.
             self.options["temperature"] = 0.0
-        self.is_sent, self.visible_rows = bytearray(), 0
-        reasons: list[str | None] = []
-        for prompt, reason in self._prompts():
-            self.is_sent.append(prompt is not None)
-            self.visible_rows += reason != HIDDEN
-            if prompt is None and reason != HIDDEN and not reasons:
-                reasons.append(reason)
-        self.first_reason = reasons[0] if reasons else None
+        records = enumerate(table.records())
+        self.hidden = array("i", (at for at, record in records if record.reason == HIDDEN))
+
+    @functools.cached_property
+    def labelling(self) -> Labelling:
+        return self.new_labelling(Choice(self.flags.sample, self.flags.seed))
+
+    def new_labelling(self, choice: Choice) -> Labelling:
+        return Labelling(self.rows, self._read_rows, choice, lambda: self.enter_context(DiskDict()))
+
+    def asker(self, progress: Any = False) -> Asker:
+        # The local model answers one call at a time, and Ctrl-C waits for all that queue.
+        how = BatchOptions(2 if self.flags.is_local else 32, "keep", progress, None, _MAX_OUTAGE)
+        return Asker(
+            PatternRun("batch", self.provider, **self.options), self.provider, self.step, how
+        )
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether the output has one row for each of the input's, and so can be a copy of it."""
+        return not (self.flags.sample or self.flags.explode)
 
     @property
     def open_batches(self) -> int:
         return len(self._journal._store.batches) if self._journal else 0
 
-    def __len__(self) -> int:
-        return self.is_sent.count(True)
-
-    def __iter__(self) -> Iterator[RowPrompt]:
-        return (prompt for prompt, _ in self._prompts() if prompt is not None)
-
-    def _prompts(self) -> Iterator[tuple[RowPrompt | None, str | None]]:
-        """Each row's prompt, and the table's reason for not sending it."""
+    def _read_rows(self) -> Iterator[RowPrompt | Cells]:
         for at, record in enumerate(self.table.records()):
             try:
-                prompt = self._earlier_prompt(record) if at in self._kept else self._prompt(record)
+                is_read = self.flags.known and record.reason != HIDDEN
+                known = self.rows.read_known(record.cells[self._known]) if is_read else None
+                prompt = self._earlier_prompt(record) if at in self._kept else self.prompt(record)
             except ValueError as error:
-                raise BadInput(f"Row {at + 1:,} of {self.flags.file}: {error}") from None
-            yield prompt, record.reason
+                message = describe_error(error)
+                raise BadInput(f"Row {at + 1:,} of {self.flags.file}: {message}") from None
+            yield known or prompt or not_sent(record.reason)
 
     def both_prompts(self) -> Iterator[tuple[int, RowPrompt, RowPrompt]]:
         """The position, today's prompt and that of release 0.2.0, for each row that has both."""
         for at, record in enumerate(self.table.records()):
-            if (now := self._prompt(record)) and (earlier := self._earlier_prompt(record)):
+            if (now := self.prompt(record)) and (earlier := self._earlier_prompt(record)):
                 yield at, now, earlier
 
-    def _prompt(self, record: Record) -> RowPrompt | None:
-        cells = {name: record.shown[at] for name, at in self._used.items()}
+    def prompt(self, record: Record) -> RowPrompt | None:
+        cells = {name: record.shown[at] for name, at in self.used.items()}
         for name, cell in cells.items():
             # The numbers inside are `Decimal`s, which the template would put in quotes.
             if isinstance(cell, list | dict) and not self._is_parquet:
                 cells[name] = as_json(cell)
             elif isinstance(cell, Decimal):
                 cells[name] = as_text(cell)
-        return None if record.reason else self.rows.prompt(cells)
+        return None if record.reason else self.rows.template.fill(cells)
 
     def _earlier_prompt(self, record: Record) -> RowPrompt | None:
-        cells = {name: record.earlier[at] for name, at in self._used.items()}
+        cells = {name: record.earlier[at] for name, at in self.used.items()}
         for name, cell in cells.items():
             if isinstance(cell, list | dict):
                 cells[name] = text_and_files(cell)[0] if self._is_parquet else as_json(cell, str)
-        return self.rows.prompt(cells)
+        return self.rows.template.fill(cells)
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[Scope]:
@@ -134,8 +153,9 @@ class Job:
         try:
             with journal or contextlib.nullcontext():
                 self._journal = journal
-                if journal:
-                    self._kept = run_sync(rows_to_keep(self, journal))
+                if journal and (kept := run_sync(rows_to_keep(self, journal))):
+                    self._kept = kept
+                    self.labelling = self.new_labelling(self.labelling.choice)
                 with scope(self.flags.usd, journal=journal) as cap:
                     yield cap
         except JournalError as error:
@@ -144,37 +164,56 @@ class Job:
 
 @contextlib.contextmanager
 def prepare(flags: Flags) -> Iterator[Job]:
-    """The quick checks come first, since reading a large file takes a while."""
-    if flags.labels and flags.schema:
-        raise BadInput("Give --labels or --schema, not both. A schema's field can have an enum.")
-    if flags.out:
-        _check_paths(flags, flags.out)
-    schema = _read_schema(flags.schema) if flags.schema else None
-    provider = make_provider(flags)
-    with read_table(flags.file, _BRACED.findall(flags.prompt), flags.encoding) as table:
-        if not table.columns:
-            raise BadInput(f"{flags.file} is empty. Check the step that made it.")
-        job = Job(flags, provider, schema, table)
-        if len(table) and not job.visible_rows:
-            raise BadInput(
-                f"Every row of {flags.file} is hidden. Clear its filter, or unhide them."
-            )
+    """The job of `run` or `quote`."""
+    with prepare_all([flags]) as [job]:
+        table = job.table
+        check_cap_can_hold(job, job.labelling.prompts())
         if flags.out:
-            table.notes += check_copy(flags.out, table, list(job.rows.new_columns))
-            columns = len(table.columns) + len(job.rows.new_columns)
-            check_size(flags.out, "--out", len(table), columns)
-        if flags.usd and len(job):
-            _check_cap_can_hold(job)
+            new = list(job.rows.new_columns(has_source=True))
+            table.notes += check_copy(flags.out, table.original if job.keeps_rows else None, new)
+            rows = min(len(table), flags.sample or len(table))
+            check_size(flags.out, "--out", rows, len(table.columns) + len(new))
         for note in table.notes:
             say(note)
         yield job
 
 
-def _check_paths(flags: Flags, out: Path) -> None:
-    schema = {"the schema": flags.schema} if flags.schema else {}
-    check_output(out, "--out", {"the input": flags.file, **schema})
-    if flags.journal and is_same_file(flags.journal, out):
-        raise BadInput(f"--out {out} is a link to its own journal. Give another name.")
+@contextlib.contextmanager
+def prepare_all(each_flags: Sequence[Flags]) -> Iterator[list[Job]]:
+    """Jobs that differ only in prompt or model. The quick checks come before the file is read."""
+    flags = each_flags[0]
+    if flags.labels and flags.schema:
+        raise BadInput("Give --labels or --schema, not both. A schema's field can have an enum.")
+    if flags.out:
+        check_output(flags.out, "--out", {"the input": flags.file, **flags.other_files})
+        if flags.journal and is_same_file(flags.journal, flags.out):
+            raise BadInput(f"--out {flags.out} is a link to its own journal. Give another name.")
+    schema = _read_schema(flags.schema) if flags.schema else None
+    providers = [make_provider(each) for each in each_flags]
+    wanted = list(dict.fromkeys(name for each in each_flags for name in columns_in(each.prompt)))
+    with read_table(flags.file, wanted, flags.encoding) as table, contextlib.ExitStack() as stack:
+        if not table.columns:
+            raise BadInput(f"{flags.file} is empty. Check the step that made it.")
+        pairs = zip(each_flags, providers, strict=True)
+        jobs = [stack.enter_context(Job(*each, schema, table)) for each in pairs]
+        if len(table) and len(jobs[0].hidden) == len(table):
+            raise BadInput(
+                f"Every row of {flags.file} is hidden. Clear its filter, or unhide them."
+            )
+        yield jobs
+
+
+def columns_in(prompt: str) -> list[str]:
+    return _BRACED.findall(prompt)
+
+
+def column_for(flag: str, name: str, table: Table) -> int:
+    """The position of the column that a flag names."""
+    if (at := find_column(table.columns, name)) is None:
+        near = difflib.get_close_matches(name, table.columns)
+        advice = f"Did you mean {near[0]!r}?" if near else f"It has {table.columns!r:.400}."
+        raise BadInput(f"{flag} names the column {name!r}, which the table lacks. {advice}")
+    return at
 
 
 def _read_schema(path: Path) -> Any:
@@ -206,10 +245,11 @@ def _as_in_prompt(columns: list[str], wanted: list[str]) -> list[str]:
     return names
 
 
-def _check_cap_can_hold(job: Job) -> None:
+def check_cap_can_hold(job: Job, prompts: Iterable[RowPrompt]) -> None:
     """Some models bill for work that has no bound. With no pilot, nothing is sent."""
     try:
-        quote_sync(job.provider, [next(iter(job))], job.step, pilot=0, **job.options)
+        if job.flags.usd and (first := list(itertools.islice(prompts, 1))):
+            quote_sync(job.provider, first, job.step, pilot=0, **job.options)
     except (ValueError, ExecutionKitError) as error:
         raise BadInput(describe_error(error)) from None
 

@@ -2,6 +2,7 @@
 
 import re
 from decimal import ROUND_UP, Context, Decimal
+from typing import Any
 
 import click
 
@@ -15,9 +16,12 @@ from .wording import describe_error, describe_spend, dollars, in_flags
 
 def quote_job(flags: Flags) -> None:
     with prepare(flags) as job, job.spending() as cap:
+        prompts, rows = list(job.labelling.prompts()), len(job.table)
+        if len(prompts) < min(rows, flags.sample or rows):
+            say("Rows that are known, empty or equal to another need no call, and are not counted.")
         say(f"Running the pilot{', as a vendor batch, which may take hours' * flags.vendor_batch}.")
         try:
-            result = quote_sync(job.provider, job, job.step, **job.options)
+            result = quote_sync(job.provider, prompts, job.step, **job.options)
         except Exception as error:
             raise Stopped(describe_error(error)) from None
         else:
@@ -29,16 +33,16 @@ def quote_job(flags: Flags) -> None:
                 say(f"That is over --usd, so a run would stop at {dollars(flags.usd.usd)}.")
             if quote.usd:
                 earlier = (cap.usage.usd or 0) - (result.cost.usd or 0)  # The cap counts this too.
-                say(_advise_on_cap(job, (quote.high or quote.usd) + max(earlier, 0)))
+                say(_advise_on_cap(job, prompts, (quote.high or quote.usd) + max(earlier, 0)))
             if not flags.out:
                 say("With no --out, the pilot was not kept, and a run pays for those rows again.")
         finally:
             click.echo(f"Spent {describe_spend(cap.usage)}.")
 
 
-def _advise_on_cap(job: Job, most: Decimal) -> str:
+def _advise_on_cap(job: Job, prompts: list[Any], most: Decimal) -> str:
     """A cap needs room for the worst case of the calls in flight, on top of the bill."""
-    rows = job if job.flags.vendor_batch else [max(job, key=lambda each: len(str(each)))]
+    rows = prompts if job.flags.vendor_batch else [max(prompts, key=lambda each: len(str(each)))]
     worst = quote_sync(job.provider, rows, job.step, pilot=0, **job.options).value.usd or 0
     cap = Context(prec=2, rounding=ROUND_UP).plus(most + worst * job.flags.votes)
     aim = "send every row in one round" if job.flags.vendor_batch else "finish"

@@ -4,58 +4,82 @@ import functools
 
 import click
 
-from ..patterns.batch import iter_batch
 from ..sync import run_sync
-from .answers import Answers
+from ..tables._labelling import Tally
 from .flags import Flags
 from .job import Job, prepare
 from .output import OutputFile
 from .process import StopRequest
-from .progress import RowProgress, say
+from .progress import RowProgress, printable, say
 from .status import Status
-from .wording import count, describe_error, describe_spend
+from .wording import as_table, count, describe_error, describe_spend, in_flags
 
 
 def run_job(flags: Flags, stop: StopRequest) -> Status:
     assert flags.out
-    with prepare(flags) as job, Answers(job) as answers:
+    with prepare(flags) as job:
         output = OutputFile(job, flags.out)
         with job.spending() as cap:
-            status = _answer_rows(job, answers, stop)
+            output.take_edits()
+            stopped = _answer_rows(job, stop)
             stop.defer()
             # The journal is still open, so no other run can be writing this output.
-            if not output.save(answers) and status < Status.STOPPED:
-                status = Status.STOPPED
+            may_save, tally = output.refresh(), job.labelling.tally()
+            is_saved = may_save and output.save(tally)
+            hidden = 0 if flags.sample else len(set(job.hidden) - job.labelling.corrections.keys())
+            done, failed = tally.sources.total(), tally.failed + tally.skipped - hidden
             if batches := job.open_batches:
                 say(f"Vendor batches still open: {batches:,}. The same command collects them.")
-            elif answers.unfinished and answers.done:
+            elif tally.unfinished and done:
                 say(f"The replies so far are in {flags.journal}. The same command goes on.")
-            if answers.first_error:
-                say(f"The first row to fail: {answers.first_error}")
-            rows = f"{count(answers.done, 'row')} done, {answers.failed:,} failed"
-            rows += f", {answers.unfinished:,} unfinished" * bool(answers.unfinished)
-            if hidden := len(job.table) - job.visible_rows:
-                rows += f", {hidden:,} hidden"
+            if failed:
+                say(f"The first row to fail: {in_flags(_first_error(job))}")
+            if tally.labels and done and not tally.unfinished:
+                click.echo(printable(_describe_labels(tally, bool(flags.sample))))
+            rows = f"{count(done, 'row')} done, {failed:,} failed"
+            rows += f", {tally.unfinished:,} unfinished" * bool(tally.unfinished)
+            rows += f", {hidden:,} hidden" * bool(hidden)
             click.echo(f"{rows}. Spent {describe_spend(cap.usage)}.")
-    return status
+    if stopped and (tally.unfinished or stopped == Status.STOPPED):
+        return stopped
+    return Status.STOPPED if not is_saved else Status.ROWS_FAILED if failed else Status.DONE
 
 
-def _answer_rows(job: Job, answers: Answers, stop: StopRequest) -> Status:
-    options = {**job.options, "progress": functools.partial(RowProgress, answers.failed)}
-    if job.flags.is_local:  # It answers one call at a time, and Ctrl-C waits for all that queue.
-        options["max_concurrency"] = 2
+def _answer_rows(job: Job, stop: StopRequest) -> Status | None:
+    """Returns the status of a run that was stopped."""
+    labelling = job.labelling
+    unsent = 0 if job.flags.sample else labelling.skipped - len(job.hidden)
+    asker = job.asker(functools.partial(RowProgress, unsent))
 
     async def work() -> None:
-        async with iter_batch(job.provider, job, job.step, **options) as outcomes:
-            async for outcome in outcomes:
-                answers.add(outcome)
+        async with asker.run:
+            await labelling.ask(asker, labelling.prompts())
 
     try:
         run_sync(work())
     except KeyboardInterrupt:
-        if answers.unfinished:
-            return stop.status
+        return stop.status
     except Exception as error:  # Whatever it is, the rows that are paid for are still written.
         say(f"Stopped: {describe_error(error)}")
         return Status.STOPPED
-    return Status.ROWS_FAILED if answers.failed else Status.DONE
+    return None
+
+
+def _first_error(job: Job) -> str:
+    hidden = set(job.hidden)
+    return next(
+        cells.error for at, cells in job.labelling.rows() if cells.error and at not in hidden
+    )
+
+
+def _describe_labels(tally: Tally, is_sample: bool) -> str:
+    rows = [["Label", "Rows", "Share", *["95% interval"] * is_sample]]
+    absent = [label for label, share in tally.shares.items() if not share.share]
+    for label, (share, low, high) in sorted(tally.shares.items(), key=lambda each: -each[1].share):
+        if share or len(absent) < 2:
+            interval = [f"{low:.1%} to {high:.1%}"] * is_sample
+            rows.append([f"{label!s:.60}", f"{tally.labels[label]:,}", f"{share:.1%}", *interval])
+    if len(absent) < 2:
+        return as_table(rows)
+    bound = f" (each is at most {tally.shares[absent[0]].high:.1%} of the table)" * is_sample
+    return f"{as_table(rows)}\n0 rows{bound}: {', '.join(map(str, absent))}"

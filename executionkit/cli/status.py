@@ -34,6 +34,18 @@ class CannotRead(BadInput):
     """The disk or a permission keeps a file from being read. The file itself may be good."""
 
 
+class WrongEncoding(BadInput):
+    """The remedy in its message is for FILE. Other files must be UTF-8, and `as_utf8` says so."""
+
+    def __init__(self, fault: str) -> None:
+        self.as_utf8 = f'{fault} Save it as UTF-8. In Excel, that is "CSV UTF-8".'
+        super().__init__(
+            f"{fault} Save it as UTF-8, or name its encoding: --encoding cp1252 for a CSV from "
+            "Excel in Western Europe or the Americas, or --encoding utf-16 for Excel's Unicode "
+            "Text."
+        )
+
+
 class Stopped(_Error):
     """The work began, and could not go on."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 from ..errors import ExecutionKitError
@@ -39,7 +40,8 @@ _PHRASES = {
     r" The cut reply is in \.metadata\[\"response\"\]\.| The vote is in \.partial\.": "",
     r" Raise timeout to wait on\.": "",
     r"Raise max_retries, simplify the schema,": "Simplify --schema,",
-    r"^votes must": "--votes must",
+    r"^(votes|known|explode) (must|gives|names)": r"--\1 \2",
+    r"it needs schema too": "it needs --schema too",
     r"pass a schema, or a key from executionkit.answers that reads it": "pass --labels or --schema",
     r" With min_agreement=0, the leader is taken\.": "",
     r"its cap on usd": "--usd",
@@ -80,6 +82,14 @@ def describe_error(error: BaseException) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    """Lines of text, with the first column on the left and the others on the right."""
+    rows = [[" ".join(cell.split()) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows)
+    return "\n".join(lines)
 
 
 def dollars(usd: Decimal) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import AsyncIterable, Awaitable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._amounts import Charge
 from ..engine.scope import CONTEXT, changed_context
@@ -11,6 +11,9 @@ from ..errors import ExecutionKitError
 from ..patterns.batch._failures import shares_budget
 from ..types import Outcome, PatternResult, TokenUsage
 
+if TYPE_CHECKING:
+    from ..tables._rows import RowJob
+
 Outcomes = tuple[Outcome[Any], ...]
 
 
@@ -18,6 +21,30 @@ async def read_all(items: Iterable[Any] | AsyncIterable[Any]) -> list[Any]:
     if isinstance(items, AsyncIterable):
         return [each async for each in items]
     return list(items)
+
+
+def read_table(
+    table: object, template: Any, step: Any, may_merge: bool, **arguments: Any
+) -> tuple["RowJob", list[Any]]:
+    """The job that `map_rows` would make of these arguments, and the prompts that it would send."""
+    from ..tables._frames import open_frame
+    from ..tables._labelling import Choice, Labelling
+    from ..tables._rows import RowJob, columns_of, read_rows
+
+    frame = open_frame(table)
+    columns = columns_of(table, frame, template, arguments.get("known"))
+    rows = read_rows(job := RowJob(template, columns, step, **arguments), frame)
+    return job, list(Labelling(job, lambda: rows, Choice(may_merge=may_merge)).prompts())
+
+
+def refuse_table_arguments(prompts: object, votes: int = 1, **others: object) -> None:
+    """For a call with no template."""
+    given = [name for name, each in others.items() if each is not None] + ["votes"] * (votes != 1)
+    if given or hasattr(prompts, "columns"):
+        raise TypeError(
+            f"{given[0] if given else 'A table'} needs a template. Pass the table, and then a "
+            'template such as "{text}". For prompts, pass one column.'
+        )
 
 
 def choose(total: int, count: int, seed: int) -> list[int]:

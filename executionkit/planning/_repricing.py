@@ -15,15 +15,27 @@ from .._usage import Counts
 from ..engine.provider_info import ProviderInfo
 from ..engine.scope import Scope
 from ..observability import TraceEvent
+from ..pricing.bounds import size_of
 from ..types import Outcome, PatternResult
+
+BATCH_DISCOUNT = 2  # Both vendors halve every rate, those for the cache too.
 
 
 class Change(NamedTuple):
-    """What to add to an item's cost, in units of money: as expected, at least and at most."""
+    """What to add to an item's cost, in units of money: as expected, at least and at most.
+
+    Attributes:
+        live: What to add for its cost in live calls.
+        all_hits: The same in a vendor batch, if every line reads the cache.
+        no_hits: The same if none does.
+    """
 
     expected: int = 0
     low: int = 0
     high: int = 0
+    live: int = 0
+    all_hits: int = 0
+    no_hits: int = 0
 
 
 class _Call(NamedTuple):
@@ -85,26 +97,34 @@ class Repricer:
 
 def _shared_tokens(items: Sequence[Sequence[_Call]]) -> dict[str, int]:
     """For each system prompt, the tokens that one item read from the cache and another wrote."""
-    shared: dict[str, int] = {}
+    read: defaultdict[str, list[int]] = defaultdict(list)
     for calls in items:
         for system, call in {each.system: each for each in reversed(calls)}.items():
-            # Where a whole prompt was repeated, more than the system prompt was read.
-            if tokens := min(call.counts.cached, len(system.encode(errors="replace")) // 3):
-                shared[system] = min(tokens, shared.get(system, tokens))
-    return shared
+            read[system] += [call.counts.cached] if call.counts.cached else []
+    # If few items read it, those may have repeated a whole prompt, and read more than all share.
+    return {
+        system: min(each if 2 * len(each) > len(items) else [*each, size_of(system) // 3])
+        for system, each in read.items()
+        if each
+    }
 
 
 def _change(call: _Call, shared: int) -> Change:
     counts, rules = call.counts, call.info.cache_rules()
     prefix = counts.cached + counts.cache_write
 
-    def reading(tokens: int) -> int:
-        written = max(prefix - tokens, 0)
+    def cost(read: int, of: int = prefix) -> int:
+        written = max(of - read, 0) if rules and rules.takes_marks else counts.cache_write
         long = min(counts.cache_write_1h, written)
-        changed = counts._replace(cached=tokens, cache_write=written, cache_write_1h=long)
-        return spend_of(changed, call.rates).units - call.paid
+        changed = counts._replace(cached=read, cache_write=written, cache_write_1h=long)
+        return spend_of(changed, call.rates).units
 
-    if call.info.is_batched:
-        return Change(reading(counts.cached), reading(prefix), reading(0))
     is_shared = rules and max(rules.min_tokens, counts.cached) <= shared <= counts.input
-    return Change(*[reading(shared if is_shared else counts.cached)] * 3)
+    if call.info.is_batched:
+        best = cost(max(prefix, shared if is_shared else 0))
+        costs = cost(counts.cached), cost(prefix), cost(0), best * BATCH_DISCOUNT, best, cost(0)
+    else:
+        live = cost(read := shared if is_shared else counts.cached)
+        missed = cost(0, max(prefix, read))
+        costs = live, live, live, live, live // BATCH_DISCOUNT, missed // BATCH_DISCOUNT
+    return Change(*(each - call.paid for each in costs))

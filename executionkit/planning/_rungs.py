@@ -56,7 +56,7 @@ def choose_rung(
     for rung in RUNGS:
         disagreements, costs = zip(*trials[rung.rule], strict=True)
         wrong, count = sum(disagreements) + failed, len(items) + failed
-        if _binomial_cdf(wrong, count, _tolerance(agreement, rung.share)) > 1 - confidence:
+        if binomial_cdf(wrong, count, _tolerance(agreement, rung.share)) > 1 - confidence:
             break
         if (cost := rung.share * fmean(costs) + (1 - rung.share) * strong_cost) < least:
             best, least = rung, cost
@@ -82,7 +82,7 @@ def _tolerance(agreement: float, share: float) -> float:
     return min(1.0, (1 - agreement) / share)
 
 
-def _binomial_cdf(most: int, count: int, chance: float) -> float:
+def binomial_cdf(most: int, count: int, chance: float) -> float:
     if chance == 1:
         return float(most >= count)
 

@@ -1,9 +1,10 @@
 """What a batch will cost, from a pilot."""
 
 import asyncio
+import dataclasses
 import functools
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 from typing import Any, NoReturn, Unpack
@@ -12,8 +13,9 @@ from .._amounts import ZERO, Charge, Spend, to_usd
 from .._resume import prepare_providers
 from .._util.checks import check_callable, check_int, check_many
 from .._util.frozen import Frozen
+from ..backends.http.provider import HTTPProvider
 from ..engine.attempt import Call
-from ..engine.provider_info import read_providers
+from ..engine.provider_info import ProviderInfo, read_providers
 from ..engine.scope import CONTEXT, Scope, changed_context, changed_trace
 from ..engine.stages import Order
 from ..engine.tasks import keep_partial
@@ -25,8 +27,16 @@ from ..patterns.batch._runner import Prompts, Providers, check_step_takes, each_
 from ..patterns.complete import complete
 from ..provider import LLMProvider
 from ..types import Budget, PatternResult, TokenUsage
-from ._pilot import Outcomes, choose, format_usd, read_all, run_pilot
-from ._repricing import Change, Repricer
+from ._pilot import (
+    Outcomes,
+    choose,
+    format_usd,
+    read_all,
+    read_table,
+    refuse_table_arguments,
+    run_pilot,
+)
+from ._repricing import BATCH_DISCOUNT, Change, Repricer
 
 _COMPLETE: Step[Any] = complete
 
@@ -46,6 +56,10 @@ class Quote(Frozen):
         usage: The expected calls and tokens.
         pilot: How many of the items were run.
         failed: How many of those failed. What they cost is counted.
+        live_usd: The expected cost in live calls. It is `None` unless there was a pilot, and the
+            provider could use vendor batches.
+        batch_low: The expected cost in vendor batches, if every line reads the prompt cache.
+        batch_high: The same if none does. Vendors promise no share of either.
     """
 
     items: int
@@ -56,6 +70,9 @@ class Quote(Frozen):
     _: KW_ONLY
     pilot: int = 0
     failed: int = 0
+    live_usd: Decimal | None = None
+    batch_low: Decimal | None = None
+    batch_high: Decimal | None = None
 
     def __str__(self) -> str:
         sentences = [self._describe_cost()]
@@ -65,7 +82,18 @@ class Quote(Frozen):
             sentences.append(f"Of {self.pilot or self.items:,} items, {self.failed:,} failed.")
         if self.usage.unconfirmed:
             sentences.append("Calls that reported no usage are counted at their worst case.")
-        return " ".join(sentences)
+        return " ".join(sentences) + self._compare_ways()
+
+    def _compare_ways(self) -> str:
+        if not (self.live_usd and self.batch_low and self.batch_high):
+            return ""
+        live, low, high = map(float, (self.live_usd, self.batch_low, self.batch_high))
+        amounts = " to ".join(dict.fromkeys(map(format_usd, (low, high))))
+        text = f"\nLive: about {format_usd(live)}. In vendor batches: about {amounts}."
+        if high < live or high <= low:
+            return f"{text} {'Vendor batches' if high < live else 'Live calls'} cost less."
+        share = f"{(high - live) / (high - low):.0%} of a batch reads the prompt cache"
+        return f"{text} Live calls cost less, unless over {share}."
 
     def _describe_cost(self) -> str:
         job, usage = f"{self.items:,} item{'s' * (self.items != 1)}", Charge.of(self.usage).total()
@@ -88,9 +116,14 @@ class Quote(Frozen):
 @lists_options
 async def quote(
     provider: Providers,
-    prompts: Prompts,
-    step: Step[Any] = _COMPLETE,
+    prompts: Prompts | Any,
+    template: str | Step[Any] | None = None,
+    step: Step[Any] | None = None,
     *,
+    labels: Iterable[object] | Mapping[Any, str] | None = None,
+    schema: object = None,
+    votes: int = 1,
+    known: Hashable | None = None,
     pilot: int = 50,
     seed: int = 0,
     item_id: Callable[[Any], object] | None = None,
@@ -98,15 +131,20 @@ async def quote(
     temperature: float | None = None,
     **options: Unpack[CommonOptions],
 ) -> PatternResult[Quote]:
-    """Run a pilot of a batch, and say what the whole batch will cost.
+    """Run a pilot of a job, and say what the whole job will cost.
 
-    Give it the arguments that `batch` will get. Under the job's journal, the pilot's calls then
-    replay in the job, and are paid for once.
+    Give it the arguments that `map_rows` or `batch` will get. Under the job's journal, the pilot's
+    calls then replay in the job, and are paid for once.
 
     Args:
         provider: Given to the step. For `cascade`, it is the list of providers.
-        prompts: A sync or async iterable. It is read to its end, so a generator is used up.
-        step: Any `async (provider, prompt) -> PatternResult`.
+        prompts: A table, or a sync or async iterable. A generator is used up.
+        template: For a table, as in `map_rows`. Otherwise the step may stand here, as in `batch`.
+        step: Any `async (provider, prompt) -> PatternResult`. `None` is one call.
+        labels: For a table, as in `map_rows`.
+        schema: For a table, as in `map_rows`.
+        votes: For a table, as in `map_rows`.
+        known: For a table, as in `map_rows`.
         pilot: How many items to run: the first, and others at random. With 0, nothing is sent, and
             the quote only bounds each item's first request.
         seed: Decides which items are run.
@@ -123,6 +161,21 @@ async def quote(
         ExecutionKitError: As from `batch`, with the pilot's finished outcomes in `partial`.
         ValueError: With no pilot, a request has work that nothing bounds, such as a hosted search.
     """
+    if callable(template) and step is None:
+        template, step = None, template
+    about_rows: dict[str, Any] = {
+        "labels": labels,
+        "schema": schema,
+        "votes": votes,
+        "known": known,
+    }
+    if template is None:
+        refuse_table_arguments(prompts, **about_rows)
+    else:
+        system, may_merge = options.get("system"), not temperature
+        job, prompts = read_table(prompts, template, step, may_merge, system=system, **about_rows)
+        step = job.step_for(provider)
+    step = _COMPLETE if step is None else step
     check_many("prompts", prompts)
     check_int("pilot", pilot, 0)
     check_int("seed", seed, 0)
@@ -149,7 +202,7 @@ async def quote(
         _raise_if_nothing_ran(outcomes)
         for info in infos:  # One whose calls were all replayed has not loaded its price.
             await info.state.update(info)
-        value = _extrapolate(outcomes, repricer.changes(outcomes), items)
+        value = _extrapolate(outcomes, repricer.changes(outcomes), items, infos)
         return run.result(value, outcomes=outcomes)
 
 
@@ -162,7 +215,12 @@ def _raise_if_nothing_ran(outcomes: Outcomes) -> None:
         raise error
 
 
-def _extrapolate(outcomes: Outcomes, changes: Sequence[Change], items: Sequence[Any]) -> Quote:
+def _extrapolate(
+    outcomes: Outcomes,
+    changes: Sequence[Change],
+    items: Sequence[Any],
+    infos: Sequence[ProviderInfo],
+) -> Quote:
     from ._statistics import Projection, project
 
     charges = [Charge.of(each.cost) for each in outcomes]
@@ -194,7 +252,29 @@ def _extrapolate(outcomes: Outcomes, changes: Sequence[Change], items: Sequence[
         low = min(usd, to_usd(paid.confirmed.units + _rounded(least)))
         high = None if most is None else max(usd, to_usd(paid.total().units + _rounded(most)))
     failed = sum(not each.ok for each in outcomes)
-    return Quote(len(items), usd, low, high, whole.to_usage(), pilot=len(outcomes), failed=failed)
+    value = Quote(len(items), usd, low, high, whole.to_usage(), pilot=len(outcomes), failed=failed)
+    if not (usd and all(map(_has_batches, infos))):
+        return value
+
+    def whole_cost(way: Iterable[int], more: int = 0) -> Decimal:
+        costs = [each.total().units + by for each, by in zip(charges, way, strict=True)]
+        return to_usd(sum(costs) + _rounded(others(costs).expected) + more)
+
+    write = max(each.no_hits - each.all_hits for each in changes)  # One call writes the cache.
+    if any(info.is_batched for info in infos):
+        usd = whole_cost((each.live for each in changes), write * BATCH_DISCOUNT)
+    return dataclasses.replace(
+        value,
+        live_usd=usd,
+        batch_low=whole_cost((each.all_hits for each in changes), write),
+        batch_high=whole_cost(each.no_hits for each in changes),
+    )
+
+
+def _has_batches(info: ProviderInfo) -> bool:
+    """A server that is not known may stand in front of one of these vendors."""
+    is_vendor = info.profile._vendor in (None, "openai", "anthropic", "azure")
+    return info.is_batched or (is_vendor and isinstance(info.provider, HTTPProvider))
 
 
 def _rounded(amount: float) -> int:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
+from .._request import SharedText
 from .._resume import prepare_providers
 from .._util.checks import check_callable, check_int, check_many, check_number
 from ..engine.provider_info import read_providers
+from ..engine.scope import changed_defaults
 from ..observability import logger
 from ..patterns._binding import Step
 from ..patterns._cascade_plan import CascadePlan, percent
@@ -19,14 +21,16 @@ from ..patterns.batch._runner import Prompts
 from ..patterns.structured import NO_SCHEMA, Schema
 from ..provider import LLMProvider
 from ..types import PatternResult
-from ._pilot import Outcomes, choose, read_all, run_pilot
+from ._pilot import Outcomes, choose, read_all, read_table, refuse_table_arguments, run_pilot
 
 
 @lists_options
 async def tune_cascade(
     providers: Sequence[LLMProvider],
-    prompts: Prompts,
+    prompts: Prompts | Any,
+    template: str | None = None,
     *,
+    labels: Iterable[object] | Mapping[Any, str] | None = None,
     key: Callable[[T], object] | None = None,
     schema: Schema[T] | None = NO_SCHEMA,
     agreement: float = 0.95,
@@ -39,12 +43,14 @@ async def tune_cascade(
 ) -> PatternResult[CascadePlan]:
     """Find the cheapest plan for `cascade` whose answers can be shown to match the strong model's.
 
-    It needs no labels. For each pilot item, it makes one strong call and three cheap ones, and
-    five more if those leave a vote open. Under the job's journal, the job replays those it needs.
+    It needs no right answers. For each pilot item, it makes one strong call and three cheap ones,
+    and five more if those leave a vote open. Under the job's journal, the job replays them.
 
     Args:
         providers: The cheap model and the strong one. Both need a known price.
-        prompts: The job's items, or others like them. They are read to their end.
+        prompts: The job's table or items, or others like them. They are read to their end.
+        template: For a table, as in `map_rows`.
+        labels: For a table, as in `map_rows`. Give `map_rows` the same ones with the plan.
         key: Gives what answers must agree on, or `None` to abstain, as in `consensus`.
         schema: A type or a JSON Schema for every answer, as in `consensus`.
         agreement: The least share of answers that must match the strong model's.
@@ -70,6 +76,16 @@ async def tune_cascade(
     from ._rungs import choose_rung
 
     _check_arguments(providers, agreement, confidence)
+    shared = SharedText()
+    if template is None:
+        refuse_table_arguments(prompts, labels=labels)
+    else:
+        arguments = {"labels": labels, "schema": schema, "system": options.get("system")}
+        job, prompts = read_table(prompts, template, None, False, **arguments)
+        shared = SharedText(job.template.shared_start)
+        if job.labels:  # The plan records the system prompt, and so is held to these labels.
+            key = key or cast("Any", job.labels.key)
+            options["system"] = job.labels.add_to_system(options.get("system"))
     check_many("prompts", prompts)
     check_int("pilot", pilot, 0)
     check_int("seed", seed, 0)
@@ -83,7 +99,8 @@ async def tune_cascade(
     async with run:
         await _require_prices(providers)
         conditions = conditions_of(run, providers, key, schema)
-        outcomes = await run_pilot(run_batch(providers, [items[n] for n in indexes]), indexes)
+        with changed_defaults(shared=shared):
+            outcomes = await run_pilot(run_batch(providers, [items[n] for n in indexes]), indexes)
         run.partial = lambda: outcomes
         finished = [each.result.value for each in outcomes if each.result]
         errors = [each.error for each in outcomes if each.error]

@@ -22,19 +22,30 @@ class Fields:
     """The fields of an object's schema. Any other schema has the one field `answer`.
 
     Attributes:
-        kinds: Each column's type, as in `RowJob.new_columns`. The fields come first, and then the
+        kinds: Each column's type, as in `RowJob.kinds`. The fields come first, and then the
             computed ones. If the schema invites other fields, a last column holds them all.
         not_voted: The fields that a vote leaves out: free text, and the model's own confidence.
     """
 
-    def __init__(self, schema: Any) -> None:
-        OutputSchema(schema, constrained=False)  # It refuses a schema that cannot be used.
-        self._is_type = not isinstance(schema, Mapping)
-        self._root = _describe(schema) if self._is_type else plain(schema)
-        choices = self._choices(self._root)
+    _root: Any
+    _is_type: bool
+    _parts: Mapping[str, Any]
+
+    def __init__(self, schema: Any, part_of: tuple["Fields", str] | None = None) -> None:
+        """With `part_of`, these are the fields of an item in that list field."""
+        self._type, own_name = schema, "answer"
+        if part_of:
+            whole, own_name = part_of
+            self._root, self._is_type = whole._root, whole._is_type
+            described = self._choices(whole._parts[own_name])[0].get("items", {})
+        else:
+            OutputSchema(schema, constrained=False)  # It refuses a schema that cannot be used.
+            self._is_type = not isinstance(schema, Mapping)
+            described = self._root = _describe(schema) if self._is_type else plain(schema)
+        choices = self._choices(described)
         properties = choices[0].get("properties") if len(choices) == 1 else None
         self._is_object = bool(properties)
-        parts = properties or {"answer": self._root}
+        self._parts = parts = properties or {own_name: described}
         self._voters = list(parts)
         self.kinds = {name: self._kind(part) for name, part in parts.items()}
         free = [name for name, part in parts.items() if self._has_free_text(part)]
@@ -58,22 +69,34 @@ class Fields:
             self.kinds[self._extra] = object
         self.not_voted = [*self.not_voted, *unlisted, *filter(None, [self._extra])]
 
+    def items_of(self, name: str) -> "Fields":
+        """The fields of each item in a list field."""
+        kinds = {n: [each.get("type") for each in self._choices(p)] for n, p in self._parts.items()}
+        if name not in (lists := [n for n, each in kinds.items() if each == ["array"]]):
+            found = f"Give one of these: {', '.join(lists)}." if lists else "It has no such field."
+            raise ValueError(f"explode must name a list in the schema, not {name!r}. {found}")
+        field = getattr(self._type, "__pydantic_fields__", {}).get(name)
+        return Fields(field.annotation if field else self._type, (self, name))
+
     def split(self, value: Any) -> list[Any]:
         """A cell for each column."""
         return [self._cell(value, name) for name in self.kinds]
 
     def _cell(self, value: Any, name: str) -> Any:
+        return to_cell(self.value_of(value, name), self.kinds[name])
+
+    def value_of(self, value: Any, name: str) -> Any:
         if getattr(value, "__pydantic_root_model__", False):
             value = value.root
         if name == self._extra:
             given = value if isinstance(value, Mapping) else getattr(value, "model_extra", None)
-            value = {k: v for k, v in (given or {}).items() if k == name or k not in self.kinds}
-            return to_cell(value or None)
-        if isinstance(value, Mapping) and self._is_object:
-            value = value.get(name)
-        elif self._is_object:
-            value = getattr(value, name, None) if name in self._voters else getattr(value, name)
-        return to_cell(value, self.kinds[name])
+            others = (given or {}).items()
+            return {k: v for k, v in others if k == name or k not in self.kinds} or None
+        if value is None or not self._is_object:
+            return value
+        if isinstance(value, Mapping):
+            return value.get(name)
+        return getattr(value, name, None) if name in self._voters else getattr(value, name)
 
     def key(self, value: Any) -> str:
         """What samples must agree on."""
@@ -150,11 +173,41 @@ def _describe(kind: Any) -> Any:
 def _computed_fields(kind: Any) -> dict[str, Any]:
     """The name and the type of each computed field of a Pydantic model or dataclass."""
     found = {}
-    for each in getattr(kind, "_type", kind), *get_args(kind):  # A `TypeAdapter` has `_type`.
+    optional = [item for each in get_args(kind) for item in get_args(each)]
+    for each in getattr(kind, "_type", kind), *get_args(kind), *optional:  # See `TypeAdapter`.
         decorators = getattr(each, "__pydantic_decorators__", None)
         for name, field in decorators.computed_fields.items() if decorators else ():
             found[name] = getattr(field.func, "__annotations__", {}).get("return")
     return found
+
+
+class Lines:
+    """A schema's value as lines of cells: one line, or one for each item of the field `explode`.
+
+    An item that is an object has a column for each of its fields, in the place of the list.
+    """
+
+    def __init__(self, fields: Fields, explode: str | None) -> None:
+        self._fields, self._name, self.kinds = fields, explode or "", fields.kinds
+        self._items = None if explode is None else fields.items_of(explode)
+        if self._items:
+            self._at, columns = list(self.kinds).index(self._name), list(self.kinds.items())
+            taken = self.kinds.keys() - {explode}
+            columns[self._at : self._at + 1] = [
+                (f"{explode}_{name}" if name in taken else name, kind)
+                for name, kind in self._items.kinds.items()
+            ]
+            self.kinds = dict(columns)
+            if len(self.kinds) < len(columns):
+                raise ValueError(f"Rename the schema's field that begins with {explode}_.")
+
+    def split(self, value: Any) -> list[list[Any]]:
+        """An empty list still has a line, so that its row is not lost."""
+        cells = self._fields.split(value)
+        if not self._items:
+            return [cells]
+        items = map(self._items.split, self._fields.value_of(value, self._name) or [None])
+        return [[*cells[: self._at], *each, *cells[self._at + 1 :]] for each in items]
 
 
 def to_cell(value: Any, kind: Any = object) -> Any:

@@ -14,7 +14,7 @@ from ..patterns._steps import as_text
 
 class NewColumn(NamedTuple):
     name: str
-    kind: Any  # As in `RowJob.new_columns`.
+    kind: Any  # As in `RowJob.kinds`.
     cells: list[Any]
 
 
@@ -25,7 +25,8 @@ class Frame(Protocol):
 
     def read(self, column: Hashable) -> Sequence[object]: ...
 
-    def with_columns(self, new: Sequence[NewColumn]) -> Any: ...
+    def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
+        """A copy that has the rows at these positions, or all rows, and then the new columns."""
 
 
 def open_frame(table: object) -> Frame:
@@ -63,10 +64,10 @@ class _Dicts:
     def read(self, column: Hashable) -> Sequence[object]:
         return [row.get(column) for row in self._rows]
 
-    def with_columns(self, new: Sequence[NewColumn]) -> Any:
+    def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
         return [
-            row | {column.name: column.cells[index] for column in new}
-            for index, row in enumerate(self._rows)
+            self._rows[at] | {column.name: column.cells[index] for column in new}
+            for index, at in enumerate(range(len(self._rows)) if rows is None else rows)
         ]
 
 
@@ -90,12 +91,12 @@ class _Pandas:
             return list(self._table.index.get_level_values(column).array)
         return list(self._table.iloc[:, self.columns.index(column)].array)
 
-    def with_columns(self, new: Sequence[NewColumn]) -> Any:
+    def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
         import pandas
 
         dtypes = {str: "string", int: "Int64", float: "Float64", bool: "boolean"}
         dtypes[datetime.date] = "datetime64[s]"
-        table = self._table.copy(deep=False)
+        table = self._table.copy(deep=False) if rows is None else self._table.take(rows)
         for column in new:
             cells = pandas.Series(column.cells, dtype=dtypes.get(_kind_of(column), object))
             # Given as an array, the cells go in by position, whatever the index is.
@@ -133,8 +134,9 @@ class _Narwhals:
             return as_periods(cells.to_list(), units.get(str(column)))
         return list(cells.to_list())
 
-    def with_columns(self, new: Sequence[NewColumn]) -> Any:
-        frame = self._frame.with_columns(*map(self._series, new))
+    def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
+        frame = self._frame if rows is None else self._frame[list(rows), :]
+        frame = frame.with_columns(*map(self._series, new))
         return (frame.lazy() if self._is_lazy else frame).to_native()
 
     def _series(self, column: NewColumn) -> Any:

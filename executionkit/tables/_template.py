@@ -23,6 +23,7 @@ _PLAIN_TEXT = re.compile(r"""[:,"']|\A\s""")  # As in JSON, a set, or `{ spaced 
 # A column inside an expression: `row["review"]`, `len(review)`, `review[:500]` or `review.strip()`.
 _EXPRESSION = re.compile(r"""\w+(?:\[|\.get\()["']([^"']+)["'].*|\w+\((\w+)\)|(\w+)(?:\[|\.\w).*""")
 _MAX_LISTED = 20
+_SHORT_TEXT = 200  # Characters. Caching text as short as this would save next to nothing.
 _LONGEST_ID = 64  # Bytes. A hash or a UUID inside a list or a dict is sent as base64.
 
 
@@ -50,9 +51,28 @@ class Template:
                 f"column's name in braces, and do not use an f-string. {_list_columns(names)}"
             )
 
+    @property
+    def shared_start(self) -> str:
+        """The text before the first column, less a lead-in such as "Text:", if it is long."""
+        lines, end, last = self._texts[0].rpartition("\n")
+        start = lines + end if len(last) < _SHORT_TEXT else self._texts[0]
+        return start if len(start.strip()) >= _SHORT_TEXT else ""
+
+    @property
+    def later_text(self) -> int:
+        """How many of its own characters come after the first column, where none is cached."""
+        return sum(map(len, self._texts[1:]))
+
+    def cells_in(self, prompt: str) -> str:
+        """A filled prompt without the template's own text."""
+        text = prompt.removeprefix(self._texts[0]).removesuffix(self._texts[-1])
+        for between in filter(str.strip, self._texts[1:-1]):
+            text = text.replace(between, "\n", 1)
+        return text
+
     def fill(self, row: Mapping[Any, object]) -> RowPrompt | None:
         """The row's prompt, or `None` if every cell that the template names is empty."""
-        cells = {column: _read_cell(row.get(column), column) for column in self.used}
+        cells = {column: read_cell(row.get(column), column) for column in self.used}
         if not any(text.strip() or files for text, files in cells.values()):
             return None
         parts: list[Any] = [self._texts[0]]
@@ -128,7 +148,7 @@ def _list_columns(names: list[str]) -> str:
     return f"The columns are {listed}{more}." if names else "The table has no columns."
 
 
-def _read_cell(value: Any, column: Hashable) -> tuple[str, Sequence[Image | Document]]:
+def read_cell(value: Any, column: Hashable) -> tuple[str, Sequence[Image | Document]]:
     """A cell's text and attachments, which are the same whichever library held the table."""
     if type(value) is str:
         return value, ()

@@ -1,20 +1,12 @@
 """One prompt for each row of a table, with the answers as new columns."""
 
-from __future__ import annotations
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Literal, TypeVar, Unpack
 
-import re
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
-
-from ..errors import ExecutionKitError
 from ..patterns._binding import Step
 from ..patterns._run import CommonOptions, PatternRun, lists_options
-from ..patterns.batch._runner import BatchOptions, BatchRunner, Providers, each_provider
-from ..types import Outcome, PatternResult
-
-if TYPE_CHECKING:
-    from ._frames import Frame
-    from ._rows import RowJob
+from ..patterns.batch._runner import BatchOptions, Providers, each_provider
+from ..types import PatternResult
 
 Table = TypeVar("Table")
 
@@ -26,9 +18,13 @@ async def map_rows(
     template: str,
     step: Step[Any] | None = None,
     *,
-    labels: Iterable[object] | None = None,
+    labels: Iterable[object] | Mapping[Any, str] | None = None,
     schema: object = None,
     votes: int = 1,
+    known: Hashable | None = None,
+    sample: int | None = None,
+    explode: str | None = None,
+    seed: int = 0,
     max_concurrency: int = 32,
     on_error: Literal["keep", "raise"] = "keep",
     progress: bool = False,
@@ -40,7 +36,8 @@ async def map_rows(
 
     The rows run as a `batch`, with one call each by default. A row that fails has its reason in
     the column `error`, and an empty reply is a failure. A row is not sent if every cell that the
-    template names is empty.
+    template names is empty. With labels or a schema, equal prompts are asked once, unless there is
+    a vote, a step or a temperature above 0.
 
     Args:
         provider: Takes the calls. For `cascade`, it is the list of providers.
@@ -49,11 +46,18 @@ async def map_rows(
         template: `{column}` stands for the row's cell, which may be an `Image` or a `Document`.
             Any other brace is plain text.
         step: Any `async (provider, prompt) -> PatternResult`, to answer each row's prompt.
-        labels: The answers to choose from: text, numbers, bools or an enum.
+        labels: The answers to choose from: text, numbers, bools or an enum. A dict gives each
+            label a description.
         schema: A type or a JSON Schema. Each field of an object gets a column, a computed one too.
             If the schema allows extra fields, the column `extra` holds them.
         votes: Above 1, the most samples to draw for a row. The vote stops once its winner is
             clear. A tie fails the row, as do as many abstentions as the winner has votes.
+        known: A column. A row with a value there keeps it as its answer, and is not asked.
+        sample: Ask about this many random rows, and return only those. A larger sample has the
+            rows of a smaller one.
+        explode: A list in the schema. Each of its items gets a row, and each of an item's fields
+            a column. `usd` is on the first of those rows.
+        seed: Decides which rows are drawn.
         max_concurrency: The most rows under way at once, as in `batch`.
         on_error: `"raise"` stops the run at any row's failure.
         progress: Show a progress bar, as in `batch`.
@@ -63,61 +67,64 @@ async def map_rows(
         **options: `system`, `max_tokens`, `settings`, `max_cost`, `retry` and `trace`.
 
     Returns:
-        The same kind of table, with the same rows and index. Its new columns are `answer` or the
-            schema's fields, and then `agreement`, `usd` and `error`. A name that is taken gets a
-            suffix, as in `answer_2`. Its metadata holds `columns` (the new names, in order),
-            `succeeded`, `failed`, `skipped` and `termination_reason`.
+        The same kind of table, with the same index. Its new columns are `answer` or the schema's
+            fields, `source` if there is `known`, and then `agreement`, `usd` and `error`. A name
+            that is taken gets a suffix, as in `answer_2`. Its metadata holds `columns` (the new
+            names, in order), `asked` (the rows that the model answered), `succeeded`, `failed`,
+            `skipped` and `termination_reason`. With labels, `shares` maps each label to
+            `(share, low, high)`, which under `sample` is a 95% interval for the whole table.
 
     Raises:
         BudgetExhaustedError: The budget ran out. As with any error that stops the run, `partial`
             holds the whole table, with the new cells of unfinished rows empty.
         ExecutionKitError: Any other error that stops a `batch`.
-        ValueError: The template names a column that the table lacks. No call was made.
+        ValueError: A column is missing, or a known value is not a label. No call was made.
     """
     from ._frames import NewColumn, open_frame
-    from ._rows import RowJob
+    from ._labelling import Asker, Choice, Labelling
+    from ._rows import MODEL, RowJob, columns_of, read_rows
 
     run = PatternRun("map_rows", *each_provider(provider), temperature=temperature, **options)
     frame = open_frame(table)
-    # An empty list does not say what its columns are, so it has any that the template names.
-    is_unknown = isinstance(table, list) and not table
-    columns = list({*re.findall(r"\{([^{}]+)\}", str(template))}) if is_unknown else frame.columns
-    system = options.get("system")
-    job = RowJob(template, columns, step, labels=labels, schema=schema, votes=votes, system=system)
-    prompts = _fill_prompts(job, frame)
-    sent = [row for row, prompt in enumerate(prompts) if prompt is not None]
-    unfinished, skipped = job.cells(None), job.skipped_cells()
-    cells = [skipped if prompt is None else unfinished for prompt in prompts]
+    job = RowJob(
+        template,
+        columns_of(table, frame, template, known),
+        step,
+        labels=labels,
+        schema=schema,
+        votes=votes,
+        known=known,
+        explode=explode,
+        system=options.get("system"),
+    )
+    rows, has_source = read_rows(job, frame), known is not None
+    labelling = Labelling(job, lambda: rows, Choice(sample, seed, may_merge=not temperature))
+    columns = job.new_columns(has_source)
     how = BatchOptions(max_concurrency, on_error, progress, None, max_outage)
-    runner = BatchRunner(run, provider, [prompts[row] for row in sent], job.step_for(provider), how)
+    asker = Asker(run, provider, job.step_for(provider), how)
 
-    async def keep(outcome: Outcome[Any]) -> None:
-        cells[sent[outcome.index]] = job.cells(outcome)
+    def result_table() -> Any:
+        laid_out = ((at, job.lay_out(cells, has_source)) for at, cells in labelling.rows())
+        lines = [(at, line) for at, each in laid_out for line in each]
+        new = [
+            NewColumn(name, kind, [line[number] for _, line in lines])
+            for number, (name, kind) in enumerate(columns.items())
+        ]
+        is_same = labelling.is_whole and len(lines) == len(rows)
+        return frame.with_columns(new, None if is_same else [at for at, _ in lines])
 
-    def whole_table() -> Any:
-        kinds = job.new_columns.items()
-        return frame.with_columns([NewColumn(n, kind, [c[n] for c in cells]) for n, kind in kinds])
-
-    whole_table()  # A table that cannot take new columns must fail before anything is paid for.
+    result_table()  # A table that cannot take new columns must fail before anything is paid for.
     async with run:
-        run.partial = whole_table
-        try:
-            await runner.work(keep)
-        except ExecutionKitError as error:
-            if work := error.metadata.get("interrupted"):
-                error.metadata["interrupted"] = tuple((sent[at], each) for at, each in work)
-            raise
-        counts = {**runner.counts, "skipped": len(prompts) - len(sent)}
-        return run.result(whole_table(), columns=tuple(job.new_columns), **counts)
-
-
-def _fill_prompts(job: RowJob, frame: Frame) -> list[Any]:
-    """Every row's prompt, so that a cell that cannot be read is found before the first call."""
-    prompts: list[Any] = []
-    for values in zip(*map(frame.read, job.used_columns), strict=True):
-        row = dict(zip(job.used_columns, values, strict=True))
-        try:
-            prompts.append(job.prompt(row))
-        except ValueError as error:
-            raise ValueError(f"Row {len(prompts)}: {error}") from error
-    return prompts
+        run.partial = result_table
+        await labelling.ask(asker, labelling.prompts())
+        tally = labelling.tally()
+        more: dict[str, Any] = {"shares": tally.shares} if job.labels else {}
+        return run.result(
+            result_table(),
+            columns=tuple(columns),
+            asked=tally.sources[MODEL],
+            succeeded=tally.sources.total(),
+            failed=tally.failed,
+            skipped=tally.skipped,
+            **more,
+        )

@@ -19,7 +19,7 @@ def echo(body):
 
 
 class Command:
-    """Flags that are given later win, so a test can replace any of the usual ones."""
+    """A flag that a test gives takes the place of the usual one."""
 
     def __init__(self, vendor):
         self.usual = ["--prompt", "{text}", "--model", "openai:small", "--out", "out.csv"]
@@ -30,15 +30,17 @@ class Command:
         return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
     def run(self, file="in.csv", *flags, without=(), name="run"):
+        return self(name, file, *self.flags(flags, without))
+
+    def flags(self, own, without=()):
         pairs = zip(self.usual[::2], self.usual[1::2], strict=True)
-        usual = [each for pair in pairs if pair[0] not in without for each in pair]
-        return self(name, file, *usual, *flags)
+        return [*(each for pair in pairs if pair[0] not in (*without, *own) for each in pair), *own]
 
     def start(self, *flags, file="in.csv", setup=None, stderr=subprocess.PIPE):
         """`run` in a process of its own, which first runs the code in `setup`."""
         program = f"{setup}\nimport runpy; runpy.run_module('executionkit', run_name='__main__')"
         how = ["-c", program] if setup else ["-m", "executionkit"]
-        command = [sys.executable, "-W", "error", *how, "run", file, *self.usual, *flags]
+        command = [sys.executable, "-W", "error", *how, "run", file, *self.flags(flags)]
         pipes = {"stdout": subprocess.PIPE, "stderr": stderr}
         self.started.append(subprocess.Popen(command, text=True, **pipes))
         return self.started[-1]

@@ -39,17 +39,6 @@ def test_an_output_that_is_as_it_was_written_is_replaced_with_no_copy(command, o
     assert not list(Path().glob("*.old-*"))
 
 
-def test_each_edited_output_is_kept_under_another_name(command):
-    write_rows(2)
-    command.run()
-    edits = [Path("out.csv").read_bytes().replace(b"row 001,,", name) for name in (b"A,,", b"B,,")]
-    for number, edited in enumerate(edits, 1):
-        Path("out.csv").write_bytes(edited)
-        assert f"copied to out.old-{number}.csv" in command.run().stderr
-    assert [each.read_bytes() for each in sorted(Path().glob("*.old-*"))] == edits
-    assert column("answer") == ["row 000", "row 001"]
-
-
 @pytest.mark.parametrize("flags", [[], ["--overwrite"]])
 def test_an_output_that_has_more_answers_is_kept_unless_it_is_overwritten(command, flags):
     texts = write_rows(3)
@@ -107,8 +96,8 @@ def test_a_temporary_folder_that_fills_up_loses_no_answer(command, vendor):
     vendor.answer = lambda body: "x" * 30_000
     write_rows(10)
     command.run("in.csv", "--max-tokens", 10_000)
-    write_rows(60)
-    command.run("in.csv", "--max-tokens", 10_000, "--out", "out.jsonl")
+    write_rows(100)
+    command.run("in.csv", "--max-tokens", 10_000, "--out", "out.jsonl", "--usd", 50)
     status, said = run_with_files_of(command, 1_000_000, "--max-tokens", "10000")
     assert (status, "TMPDIR" in said) == (4, True)
     assert sum(map(bool, column("answer"))) >= 10

@@ -75,18 +75,18 @@ def check_output(path: Path, flag: str, protected: Mapping[str, Path]) -> None:
 
 
 def check_size(path: Path, flag: str, rows: int, columns: int) -> None:
-    if _is_workbook(path) and (rows > _XLSX_ROWS or columns > _XLSX_COLUMNS):
+    if is_workbook(path) and (rows > _XLSX_ROWS or columns > _XLSX_COLUMNS):
         raise BadInput(
             f"An xlsx sheet holds {_XLSX_ROWS:,} rows of {_XLSX_COLUMNS:,} columns, and this needs "
             f"{rows:,} of {columns:,}. Give {flag} a name that ends in .csv, .jsonl or .parquet."
         )
 
 
-def check_copy(path: Path, table: Table, new_columns: Sequence[str]) -> list[str]:
+def check_copy(path: Path, original: object, new_columns: Sequence[str]) -> list[str]:
     """Raise if `path` is a workbook that cannot be written. Returns notes on what it loses."""
-    if not _is_workbook(path):
+    if not is_workbook(path):
         return []
-    return list(_module(path).check_copy(table.original, path, new_columns))
+    return list(_module(path).check_copy(original, path, new_columns))
 
 
 def write_table(path: Path, output: Output) -> None:
@@ -125,7 +125,7 @@ def _draft(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _is_workbook(path: Path) -> bool:
+def is_workbook(path: Path) -> bool:
     return _FORMATS.get(path.suffix.lower()) == "xlsx"
 
 

@@ -202,9 +202,11 @@ def write(file: IO[bytes], output: Output, separator: str) -> None:
     file.write(codecs.BOM_UTF8 * output.needs_bom)
     writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"), delimiter=separator)
     writer.writerow(output.columns)
+    from_model = slice(output.first_new, len(output.columns) - output.users_last)
     for row in output.rows():
-        own, new = row[: output.first_new], row[output.first_new :]
-        writer.writerow([*map(as_text, own), *(_never_a_formula(as_text(each)) for each in new)])
+        texts = list(map(as_text, row))
+        texts[from_model] = map(_never_a_formula, texts[from_model])
+        writer.writerow(texts)
 
 
 def _never_a_formula(text: str) -> str:

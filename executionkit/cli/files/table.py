@@ -159,6 +159,7 @@ class Output:
         first_new: The columns from this position on hold a model's text, and not the user's.
         original: That of the `Table` which holds the columns before those.
         kinds: The Python type of a column's cells, for when it has none.
+        users_last: This many columns at the end hold the user's own text again.
     """
 
     columns: Sequence[str]
@@ -167,3 +168,4 @@ class Output:
     original: object = None
     kinds: Mapping[str, type] = field(default_factory=dict)
     needs_bom: bool = False
+    users_last: int = 0

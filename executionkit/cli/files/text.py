@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Mapping
 from decimal import Decimal
 from pathlib import Path
 
-from ..status import BadInput
+from ..status import BadInput, WrongEncoding
 from .limits import ROW, VALUES
 from .table import Table
 
@@ -40,11 +40,7 @@ def read_lines(path: Path, encoding: str, table: Table) -> Generator[str, None, 
         if isinstance(error, UnicodeDecodeError):  # Its bytes begin in the line being read.
             count += error.object[: error.start].count(b"\n")
             where = f": line {count + 1:,} has the byte 0x{error.object[error.start]:02x}"
-        raise BadInput(
-            f"{path} is not {encoding.removesuffix('-sig')} text{where}. Save it as UTF-8, or name "
-            "its encoding: --encoding cp1252 for a CSV from Excel in Western Europe or the "
-            "Americas, or --encoding utf-16 for Excel's Unicode Text."
-        ) from None
+        raise WrongEncoding(f"{path} is not {encoding.removesuffix('-sig')} text{where}.") from None
 
 
 def _check_long_line(line: str, where: str) -> None:

@@ -37,7 +37,7 @@ def write(file: IO[bytes], output: Output) -> None:
     ]
     rows = (_spread(row[first:], widths) for row in output.rows())
     if original:
-        write_copy(file, original, names, rows, size)
+        write_copy(file, original, names, (list(map(_without_date, row)) for row in rows), size)
         return
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Sheet1")
@@ -50,6 +50,12 @@ def write(file: IO[bytes], output: Output) -> None:
         if type(error).__name__ == "SerialisationError":  # With lxml, this is a full disk.
             raise OSError(str(error)) from None
         raise
+
+
+def _without_date(cell: object) -> object:
+    """A date needs a number format, and a copy has only the input's."""
+    is_date = isinstance(cell, datetime.date | datetime.time | datetime.timedelta)
+    return as_text(cell).removesuffix("T00:00:00") if is_date else cell
 
 
 def _abandon(sheet: Any) -> None:

@@ -1,0 +1,249 @@
+"""What a person has changed in an output since a run wrote it."""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..tables._rows import PERSON
+from .disk import temporary_database
+from .files.resaved import is_unchanged, may_be_same_amount, plain_text
+from .files.table import Row, Table, is_blank
+from .pairing import SAME_ANSWER, SAME_ID, SAME_PLACE, SAME_PROMPT, Entry, Pairing
+from .written import (
+    CORRECTED,
+    KNOWN,
+    Layout,
+    Line,
+    hash_of,
+    identifier,
+    is_hashed,
+    positions,
+    stored_form,
+)
+
+_MISSING = ...  # A cell of a column that was deleted.
+
+
+class Unmatched(Exception):
+    """The file has a person's work, and which row it belongs to cannot be told."""
+
+
+class FromAnotherRun(Unmatched):
+    """The file is not an edited form of what this layout describes."""
+
+
+@dataclass
+class Edits:
+    """A person's work, by the position of its row in today's input.
+
+    Attributes:
+        added: The names of the added columns.
+        notes: The cells of those columns, for each line of a row that has any.
+        answered: How many of the file's rows have an answer.
+        emptied: How many answers were deleted. Those rows get the model's answer again.
+        lost: What the file has that the next output will not, in words that follow its name.
+    """
+
+    corrections: dict[int, list[Row]] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    notes: dict[int, list[Row]] = field(default_factory=dict)
+    answered: int = 0
+    emptied: int = 0
+    lost: str | None = None
+
+
+class _Found(NamedTuple):
+    """A row of the edited file. The first has the number 1."""
+
+    number: int
+    whole: int
+    answers: Row
+    says_person: bool
+    usd: str
+    has_error: bool
+    notes: Row
+
+    @property
+    def is_answered(self) -> bool:
+        return not all(each is _MISSING or is_blank(each) for each in self.answers)
+
+    @property
+    def has_notes(self) -> bool:
+        return not all(map(is_blank, self.notes))
+
+    def is_persons(self, line: Line) -> bool:
+        """Whether it was corrected before, or a person has marked it as checked."""
+        return line.state == CORRECTED or (self.says_person and line.state != KNOWN)
+
+
+# The lines of one input row. A line that was deleted or added has `None` on one side.
+_Group = list[tuple[_Found | None, Line | None]]
+
+
+class EditFinder:
+    """Compares a file with the lines that were written in it.
+
+    Args:
+        is_replayed: Whether nothing was stored, and the lines are made from the journal's replies.
+    """
+
+    def __init__(self, file: Table, layout: Layout, *, is_replayed: bool = False) -> None:
+        self._file, self._layout, self._is_replayed = file, layout, is_replayed
+        columns = file.columns
+        ours = [*layout.inputs, *layout.answers, *layout.others]
+        # A workbook has the rest of a long text in `answer (2)` and so on.
+        self._pieces: defaultdict[str, list[int]] = defaultdict(list)
+        for at, name in enumerate(columns):
+            if name not in ours and (found := re.fullmatch(r"(.+) \(\d+\)", name)):
+                self._pieces[found[1]].append(at)
+        taken = {*positions(columns, ours), *(at for n in ours for at in self._pieces[n])}
+        self._added = [at for at in range(len(columns)) if at not in taken]
+        self._edits = Edits(added=[columns[at] for at in self._added])
+        self._replayed = 0  # The rows whose replayed answer cost what the file says.
+
+    def find(self, lines: Callable[[], Iterator[Line]], table: Table) -> Edits:
+        """Raises `Unmatched` if the work cannot all be carried over to the rows of `table`."""
+        written = ((each.identity, hash_of(each.answers), each) for each in lines())
+        # Under --explode, deleting a line moves another line of the same row into its place.
+        levels = [*[SAME_PLACE] * (not self._layout.explode), SAME_ANSWER, *SAME_PROMPT]
+        levels += [SAME_ID] * bool(self._layout.id)
+        with temporary_database() as db:
+            groups = dict(self._touched(Pairing(db, self._read_file(), written, levels)))
+        # A spreadsheet writes all its dates in one order.
+        changed = min((_changed(groups, day_first=each) for each in (False, True)), key=len)
+        corrected = {
+            row for row, each in groups.items() if self._is_corrected(each, row in changed)
+        }
+        noted = {row for row, each in groups.items() if any(f and f.has_notes for f, _ in each)}
+        places = self._places_today(corrected | noted, lines(), table)
+        for row in sorted(corrected | noted):
+            pairs = [(found, line) for found, line in groups[row] if found]
+            if row not in places:
+                raise Unmatched(
+                    f"Row {pairs[0][0].number:,} has your work, and the input no longer has that "
+                    "row. Put it back in the input, or delete it here."
+                )
+            if row in corrected:
+                self._edits.corrections[places[row]] = [_as_corrected(*each) for each in pairs]
+            if row in noted:
+                self._edits.notes[places[row]] = [found.notes for found, _ in pairs]
+        return self._edits
+
+    def _read_file(self) -> Iterator[Entry]:
+        layout, columns = self._layout, self._file.columns
+        identify, answers = identifier(layout, columns), positions(columns, layout.answers)
+        *source, _, usd, error = positions(columns, layout.others)
+
+        def cell(row: Row, at: int | None, name: str = "") -> Any:
+            if at is None:
+                return _MISSING if name else None
+            rest = [row[each] for each in self._pieces[name] if row[each] is not None]
+            return "".join(map(str, [row[at], *rest])) if rest else row[at]
+
+        for number, row in enumerate(self._file, 1):
+            identity = identify(row)
+            found = _Found(
+                number,
+                identity.whole,
+                [cell(row, at, name) for at, name in zip(answers, layout.answers, strict=True)],
+                any(plain_text(cell(row, at)).lower() == PERSON for at in source),
+                plain_text(cell(row, usd)),
+                not is_blank(cell(row, error)),
+                [row[at] for at in self._added],
+            )
+            yield identity, hash_of(map(stored_form, found.answers)), found
+
+    def _touched(self, pairing: Pairing) -> Iterator[tuple[int, _Group]]:
+        """The rows that may have a person's work in them."""
+        added: defaultdict[int, _Group] = defaultdict(list)
+        strays, deleted = [], Counter[tuple[str, ...]]()
+        for found, equal in pairing.left_over():
+            if equal and self._layout.explode:
+                added[equal.row].append((found, None))
+            else:
+                strays.append(found)
+        for row, pairs in itertools.groupby(pairing.by_right(), lambda pair: pair[1].row):
+            group: _Group = [*pairs, *added.get(row, ())]
+            self._edits.answered += any(found and found.is_answered for found, _ in group)
+            if not any(found for found, _ in group):
+                deleted.update(tuple(line.answers) for _, line in group if line)
+            elif sum(self._needs_a_look(*pair) for pair in group):
+                yield row, group
+        if deleted and not self._is_replayed:
+            self._edits.lost = "lacked some rows, which are back"
+        for found in strays:
+            answers = tuple(map(stored_form, found.answers))
+            deleted[answers] -= 1
+            is_plain = self._is_replayed or deleted[answers] >= 0 or not found.is_answered
+            if found.has_notes or found.says_person or not is_plain:
+                raise Unmatched(
+                    f"Row {found.number:,} is none of the rows that were written there. Undo the "
+                    "changes to its cells from the input, or delete it. New rows go in the input."
+                )
+            self._edits.lost = "had rows that the input lacks"
+
+    def _needs_a_look(self, found: _Found | None, line: Line | None) -> bool:
+        if not (found and line):
+            return True
+        if found.whole != line.identity[0]:
+            self._edits.lost = "had changes in the input's columns, which come from the input"
+        self._replayed += any(line.answers) and may_be_same_amount(line.usd, found.usd)
+        is_equal = list(map(stored_form, found.answers)) == line.answers
+        return found.is_persons(line) or found.has_notes or not is_equal
+
+    def _is_corrected(self, group: _Group, is_changed: bool) -> bool:
+        pairs = [(found, line) for found, line in group if found and line]
+        if not any(found and found.is_answered for found, _ in group):
+            self._edits.emptied += is_changed
+            return False
+        is_same_run = all(may_be_same_amount(line.usd, found.usd) for found, line in pairs)
+        if self._is_replayed and is_changed:
+            is_same_job = 2 * self._replayed >= self._edits.answered
+            is_told = is_same_job and is_same_run and not any(line.state for _, line in pairs)
+            if not (is_told or any(found.has_error for found, _ in pairs)):
+                self._edits.lost = "had answers that this job did not give"
+                return False
+        elif is_changed and not is_same_run:
+            raise FromAnotherRun(
+                f"Row {pairs[0][0].number:,} has another answer and another cost than the last "
+                "run wrote, so the file seems to be from an earlier run."
+            )
+        return is_changed or any(found.is_persons(line) for found, line in pairs)
+
+    def _places_today(self, rows: set[int], lines: Iterator[Line], table: Table) -> dict[int, int]:
+        """Where these rows of the earlier input are in `table`."""
+        if not rows:
+            return {}
+        firsts = (next(each) for _, each in itertools.groupby(lines, lambda line: line.row))
+        identify = identifier(self._layout, table.columns)
+        then = ((each.identity, 0, each.row) for each in firsts)
+        now = ((identify(row), 0, at) for at, row in enumerate(table))
+        with temporary_database() as db:
+            pairs = Pairing(db, then, now, SAME_PROMPT).by_right()
+            return {row: at for row, at in pairs if row in rows}
+
+
+def _changed(groups: dict[int, _Group], *, day_first: bool) -> set[int]:
+    def is_same(found: _Found | None, line: Line | None) -> bool:
+        cells = zip(line.answers, found.answers, strict=True) if found and line else None
+        return cells is not None and all(_is_same(*each, day_first) for each in cells)
+
+    return {row for row, group in groups.items() if not all(itertools.starmap(is_same, group))}
+
+
+def _is_same(written: str, cell: object, day_first: bool) -> bool:
+    return cell is _MISSING or is_unchanged(written, stored_form(cell), day_first=day_first)
+
+
+def _as_corrected(found: _Found, line: Line | None) -> Row:
+    """The cells, with what a spreadsheet did to the ones that the person left alone undone."""
+    cells = []
+    for cell, written in itertools.zip_longest(found.answers, line.answers if line else ()):
+        is_kept = written and not is_hashed(written) and (cell is _MISSING or isinstance(cell, str))
+        if is_kept and _is_same(written, cell, False) and _is_same(written, cell, True):
+            cell = cell if stored_form(cell) == written else written
+        cells.append(None if cell is _MISSING or is_blank(cell) else cell)
+    return cells

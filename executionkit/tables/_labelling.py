@@ -1,0 +1,244 @@
+"""One run over a table: which rows are asked, and what each row gets."""
+
+import hashlib
+import heapq
+from array import array
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .._util.checks import check_int
+from ..errors import ExecutionKitError
+from ..patterns._binding import Step
+from ..patterns._run import PatternRun
+from ..patterns.batch._runner import BatchOptions, BatchRunner, Providers
+from ..types import Outcome
+from ._rows import PERSON, Cells, RowJob
+from ._shares import Share, shares_of
+from ._template import RowPrompt
+
+_NO_GROUP = -1
+
+
+class Store(Protocol):
+    """The part of a dict that is used here. The command keeps its own on disk."""
+
+    def get(self, key: Any, default: Any, /) -> Any: ...
+
+    def __setitem__(self, key: Any, value: Any, /) -> None: ...
+
+
+class Choice(NamedTuple):
+    """What decides which rows are asked.
+
+    Attributes:
+        may_merge: Whether equal prompts may share one answer, as they may at temperature 0.
+    """
+
+    sample: int | None = None
+    seed: int = 0
+    may_merge: bool = True
+
+
+class Tally(NamedTuple):
+    """How many of the result's rows there are of each kind.
+
+    Attributes:
+        failed: Those that were sent, and have an error.
+        skipped: Those that could not be sent.
+        sources: Those with an answer, by who gave it.
+        labels: The same rows by their label, if the job has labels.
+    """
+
+    failed: int
+    skipped: int
+    unfinished: int
+    sources: Counter[str]
+    labels: Counter[Hashable]
+    shares: dict[Hashable, Share]
+
+
+class Asker(NamedTuple):
+    """How prompts are sent. Use it inside `run`."""
+
+    run: PatternRun
+    provider: Providers
+    step: Step[Any]
+    options: BatchOptions
+
+
+class Labelling:
+    """Rows that share one answer are a group, which is known by the position of its first row.
+
+    Args:
+        read_rows: Starts a pass over what `RowJob.read` gives for each row.
+        new_store: Makes a dict, or something like one.
+
+    Attributes:
+        corrections: The lines that a person gave, by the row's position. These rows are not asked.
+        also_kept: The positions of rows that are in the result even if they are not in the sample.
+        keys: If rows are to be drawn, a random number for each.
+        skipped: How many rows cannot be sent.
+    """
+
+    def __init__(
+        self,
+        job: RowJob,
+        read_rows: Callable[[], Iterable[RowPrompt | Cells]],
+        choice: Choice,
+        new_store: Callable[[], Store] = dict,
+    ) -> None:
+        check_int("sample", choice.sample, optional=True)
+        check_int("seed", choice.seed, 0)
+        self.job, self.choice, self._read_rows = job, choice, read_rows
+        self.corrections: Mapping[int, Sequence[Sequence[Any]]] = {}
+        self.also_kept: Iterable[int] = ()
+        self._cells, self._groups, self.keys = new_store(), array("i"), array("Q")
+        self._known: Counter[Hashable] = Counter()
+        self._sample: set[int] | None = None
+        self.skipped = 0
+        self._group_rows(new_store())
+        self._is_answered = bytearray(len(self._groups))
+        if choice.sample:
+            self._sample = set(
+                heapq.nsmallest(choice.sample, self.open_rows(), self.keys.__getitem__)
+            )
+
+    def _group_rows(self, seen: Store) -> None:
+        """A row's key is a hash of its prompt and of its number among equal ones.
+
+        So equal rows are drawn one by one, and a row keeps its key when the table grows.
+        """
+        is_merged = self.job.is_one_choice and self.choice.may_merge
+        is_drawn = self.choice.sample is not None
+        for at, row in enumerate(self._read_rows()):
+            group, digest, number = at, b"", 0
+            if isinstance(row, Cells):
+                group, self._cells[at] = _NO_GROUP, row
+                self._known.update([row.lines[0][0]] if row.lines and self.job.labels else ())
+                self.skipped += not row.lines
+            elif is_merged or is_drawn:
+                first, number = seen.get(digest := _digest(row), (at, 0))
+                group, seen[digest] = first if is_merged else at, (first, number + 1)
+            self._groups.append(group)
+            if is_drawn:
+                key = b"%b %d %d" % (digest, number, self.choice.seed)
+                self.keys.append(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the result has every row."""
+        return self._sample is None
+
+    def open_rows(self) -> Iterator[int]:
+        """The positions of the rows whose answer is to come from a model."""
+        rows = range(len(self._groups)) if self._sample is None else sorted(self._sample)
+        return (at for at in rows if self._groups[at] != _NO_GROUP and at not in self.corrections)
+
+    def prompts(self, rows: Iterable[int] | None = None) -> "Prompts":
+        """What must be sent to answer these rows, or all open ones."""
+        is_wanted = bytearray(len(self._groups))
+        for at in self.open_rows() if rows is None else rows:
+            is_wanted[self._groups[at]] = not self._is_answered[self._groups[at]]
+        return Prompts(
+            array("i", (at for at, each in enumerate(is_wanted) if each)), self._read_rows
+        )
+
+    async def ask(self, asker: Asker, prompts: "Prompts") -> None:
+        async def keep(outcome: Outcome[Any]) -> None:
+            self._keep(prompts.groups[outcome.index], outcome)
+
+        try:
+            await BatchRunner(asker.run, asker.provider, prompts, asker.step, asker.options).work(
+                keep
+            )
+        except ExecutionKitError as error:
+            if work := error.metadata.get("interrupted"):
+                error.metadata["interrupted"] = tuple((prompts.groups[n], w) for n, w in work)
+            raise
+
+    async def replay(self, asker: Asker) -> None:
+        """Take every answer that the journal has for the open rows. Nothing is sent."""
+        from ._recorded import NO_ANSWER, may_be_recorded, replay_only
+
+        if not (may_have := await may_be_recorded()):
+            return
+        every = self.prompts()
+        found = self.prompts([at for at, p in zip(every.groups, every, strict=True) if may_have(p)])
+
+        async def keep(outcome: Outcome[Any]) -> None:
+            if outcome.result and outcome.result.value is not NO_ANSWER:
+                self._keep(found.groups[outcome.index], outcome)
+
+        options = asker.options._replace(on_error="keep", progress=False)
+        runner = BatchRunner(asker.run, asker.provider, found, replay_only(asker.step), options)
+        await runner.work(keep)
+
+    def _keep(self, group: int, outcome: Outcome[Any]) -> None:
+        self._cells[group] = self.job.cells(outcome)
+        self._is_answered[group] = True
+
+    def rows(self) -> Iterator[tuple[int, Cells]]:
+        """The position and the new cells of each row of the result."""
+        is_counted = bytearray(len(self._groups))
+        kept = {*(self._sample or ()), *self.corrections, *self.also_kept}
+        for at in range(len(self._groups)) if self._sample is None else sorted(kept):
+            if at in self.corrections:
+                yield at, Cells(self.corrections[at], PERSON, usd=0.0)
+                continue
+            group = self._groups[at]
+            cells: Cells = self._cells.get(at if group == _NO_GROUP else group, Cells())
+            if cells.usd:  # Only the first row of a group shows what its answer cost.
+                cells = cells._replace(usd=0.0) if is_counted[group] else cells
+                is_counted[group] = True
+            yield at, cells
+
+    def tally(self) -> Tally:
+        kinds, sources = Counter[str](), Counter[str]()
+        labels = Counter[Hashable](
+            dict.fromkeys(self.job.labels.values if self.job.labels else (), 0)
+        )
+        drawn = labels.copy()
+        for at, cells in self.rows():
+            is_drawn = self._sample is None or at in self._sample
+            if cells.source:
+                sources[cells.source] += 1
+                if self.job.labels:
+                    labels[cells.lines[0][0]] += 1
+                    drawn[cells.lines[0][0]] += is_drawn
+            elif is_drawn and self._groups[at] == _NO_GROUP:
+                kinds["skipped"] += 1
+            elif is_drawn:
+                kinds["failed" if cells.error else "unfinished"] += 1
+        if self._sample is None:
+            shares = shares_of(labels, {}, labels.total(), labels.total())
+        else:
+            among = len(self._groups) - self._groups.count(_NO_GROUP)
+            shares = shares_of(drawn, self._known, len(self._sample), among)
+        counts = kinds["failed"], kinds["skipped"], kinds["unfinished"]
+        return Tally(*counts, sources, labels, shares)
+
+
+class Prompts:
+    """The prompts of some groups, in the table's order. It holds none of them."""
+
+    def __init__(self, groups: Sequence[int], read_rows: Callable[[], Iterable[Any]]) -> None:
+        self.groups, self._read_rows = groups, read_rows
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __iter__(self) -> Iterator[RowPrompt]:
+        rows = enumerate(self._read_rows())
+        for group in self.groups:
+            yield next(row for at, row in rows if at == group)
+
+
+def _digest(prompt: RowPrompt) -> bytes:
+    whole = hashlib.blake2b(digest_size=16)
+    for part in [prompt] if isinstance(prompt, str) else prompt:
+        data = part if isinstance(part, str) else part.source
+        data = data if isinstance(data, bytes) else str(data).encode(errors="surrogatepass")
+        whole.update(f"{type(part).__name__} {getattr(part, 'detail', '')} {len(data)} ".encode())
+        whole.update(data)
+    return whole.digest()
