@@ -58,7 +58,7 @@ def compare_jobs(each_flags: Sequence[Flags], expected: str) -> Status:
                 if flags.out:
                     _write_wrong_rows(flags.out, jobs[0], reports, cases)
                 else:
-                    say("With no --out, the replies were not kept. It also gets the wrong rows.")
+                    say("To keep the replies and see the wrong rows, pass --out FILE.")
             except Exception as error:
                 raise Stopped(describe_error(error)) from None
             finally:
@@ -83,7 +83,10 @@ def _read_cases(jobs: Sequence[Job], column: int) -> list[_Case]:
     """Every job gets the same rows."""
     flags, labels, cases = jobs[0].flags, jobs[0].rows.labels, []
     for number, record in enumerate(jobs[0].table.records(), 1):
-        where, text = f"Row {number:,} of {flags.file}", plain_text(record.cells[column])
+        where, text = (
+            f"Row {number:,} below the header of {flags.file}",
+            plain_text(record.cells[column]),
+        )
         try:
             prompts = [job.prompt(record) for job in jobs] if text else [None]
         except ValueError as error:
@@ -165,7 +168,8 @@ def _describe_lead(reports: Evaluation) -> str:
     wins, losses = len(other - own), len(own - other)
     is_clear = 2 * binomial_cdf(losses, wins + losses, 0.5) <= 0.05
     return (
-        f"Against {second}, {first} wins {count(wins, 'row')} and loses {losses:,}. "
+        f"Best: {first}. Next: {second}.\n"
+        f"The best alone is right on {count(wins, 'row')}, and the next alone on {losses:,}. "
         f"{'That is unlikely to' if is_clear else 'That may well'} be chance."
     )
 

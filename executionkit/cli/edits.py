@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tables._rows import PERSON
+from ..tables._rows import PERSON, Cells
 from .disk import temporary_database
 from .files.resaved import is_unchanged, may_be_same_amount, plain_text
 from .files.table import Row, Table, is_blank
@@ -41,29 +41,35 @@ class Edits:
 
     Attributes:
         added: The names of the added columns.
-        notes: The cells of those columns, for each line of a row that has any.
+        notes: The cells of those columns, for each line that has any, after a hash of its answer.
         answered: How many of the file's rows have an answer.
         emptied: How many answers were deleted. Those rows get the model's answer again.
         lost: What the file has that the next output will not, in words that follow its name.
     """
 
-    corrections: dict[int, list[Row]] = field(default_factory=dict)
+    corrections: dict[int, Cells] = field(default_factory=dict)
     added: list[str] = field(default_factory=list)
-    notes: dict[int, list[Row]] = field(default_factory=dict)
+    notes: dict[int, list[tuple[int, Row]]] = field(default_factory=dict)
     answered: int = 0
     emptied: int = 0
     lost: str | None = None
 
 
 class _Found(NamedTuple):
-    """A row of the edited file. The first has the number 1."""
+    """A row of the edited file.
 
-    number: int
+    Attributes:
+        name: Says which row it is, at the start of a sentence.
+        has_remark: Whether a person has typed words in the agreement.
+    """
+
+    name: str
     whole: int
     answers: Row
     says_person: bool
     usd: str
     has_error: bool
+    has_remark: bool
     notes: Row
 
     @property
@@ -73,6 +79,10 @@ class _Found(NamedTuple):
     @property
     def has_notes(self) -> bool:
         return not all(map(is_blank, self.notes))
+
+    def differs_from(self, line: Line) -> bool:
+        cells = zip(self.answers, line.answers, strict=True)
+        return any(cell is not _MISSING and stored_form(cell) != was for cell, was in cells)
 
     def is_persons(self, line: Line) -> bool:
         """Whether it was corrected before, or a person has marked it as checked."""
@@ -102,6 +112,7 @@ class EditFinder:
         taken = {*positions(columns, ours), *(at for n in ours for at in self._pieces[n])}
         self._added = [at for at in range(len(columns)) if at not in taken]
         self._edits = Edits(added=[columns[at] for at in self._added])
+        self._lacks_rows = False
         self._replayed = 0  # The rows whose replayed answer cost what the file says.
 
     def find(self, lines: Callable[[], Iterator[Line]], table: Table) -> Edits:
@@ -112,6 +123,8 @@ class EditFinder:
         levels += [SAME_ID] * bool(self._layout.id)
         with temporary_database() as db:
             groups = dict(self._touched(Pairing(db, self._read_file(), written, levels)))
+        if self._lacks_rows:
+            groups = {row: _before_filtering(each) for row, each in groups.items()}
         # A spreadsheet writes all its dates in one order.
         changed = min((_changed(groups, day_first=each) for each in (False, True)), key=len)
         corrected = {
@@ -123,19 +136,28 @@ class EditFinder:
             pairs = [(found, line) for found, line in groups[row] if found]
             if row not in places:
                 raise Unmatched(
-                    f"Row {pairs[0][0].number:,} has your work, and the input no longer has that "
-                    "row. Put it back in the input, or delete it here."
+                    f"{pairs[0][0].name} has your work, and the input no longer has that row. Put "
+                    "it back in the input, or delete it here."
                 )
             if row in corrected:
-                self._edits.corrections[places[row]] = [_as_corrected(*each) for each in pairs]
+                kept = [_as_corrected(*each) for each in pairs]
+                usd = next(line.usd for _, line in groups[row] if line)
+                self._edits.corrections[places[row]] = Cells(kept, PERSON, usd=usd)
+                forms = [list(map(stored_form, each)) for each in kept]
+            else:
+                forms = [line.answers if line else [] for _, line in pairs]
             if row in noted:
-                self._edits.notes[places[row]] = [found.notes for found, _ in pairs]
+                notes = zip(forms, (found for found, _ in pairs), strict=True)
+                self._edits.notes[places[row]] = [
+                    (hash_of(a), f.notes) for a, f in notes if f.has_notes
+                ]
         return self._edits
 
     def _read_file(self) -> Iterator[Entry]:
         layout, columns = self._layout, self._file.columns
         identify, answers = identifier(layout, columns), positions(columns, layout.answers)
-        *source, _, usd, error = positions(columns, layout.others)
+        *source, agreement, usd, error = positions(columns, layout.others)
+        [shown] = positions(columns, layout.in_prompt[:1])
 
         def cell(row: Row, at: int | None, name: str = "") -> Any:
             if at is None:
@@ -146,12 +168,13 @@ class EditFinder:
         for number, row in enumerate(self._file, 1):
             identity = identify(row)
             found = _Found(
-                number,
+                f"Row {number:,} below the header ({plain_text(cell(row, shown))[:60]!r})",
                 identity.whole,
                 [cell(row, at, name) for at, name in zip(answers, layout.answers, strict=True)],
                 any(plain_text(cell(row, at)).lower() == PERSON for at in source),
                 plain_text(cell(row, usd)),
                 not is_blank(cell(row, error)),
+                any(map(str.isalpha, plain_text(cell(row, agreement)))),
                 [row[at] for at in self._added],
             )
             yield identity, hash_of(map(stored_form, found.answers)), found
@@ -173,14 +196,14 @@ class EditFinder:
             elif sum(self._needs_a_look(*pair) for pair in group):
                 yield row, group
         if deleted and not self._is_replayed:
-            self._edits.lost = "lacked some rows, which are back"
+            self._lacks_rows, self._edits.lost = True, "lacked some rows, which are back"
         for found in strays:
             answers = tuple(map(stored_form, found.answers))
             deleted[answers] -= 1
             is_plain = self._is_replayed or deleted[answers] >= 0 or not found.is_answered
             if found.has_notes or found.says_person or not is_plain:
                 raise Unmatched(
-                    f"Row {found.number:,} is none of the rows that were written there. Undo the "
+                    f"{found.name} is none of the rows that were written there. Undo the "
                     "changes to its cells from the input, or delete it. New rows go in the input."
                 )
             self._edits.lost = "had rows that the input lacks"
@@ -190,9 +213,10 @@ class EditFinder:
             return True
         if found.whole != line.identity[0]:
             self._edits.lost = "had changes in the input's columns, which come from the input"
+        if found.has_remark or (found.has_error and any(line.answers) and not self._is_replayed):
+            self._edits.lost = "had remarks in the run's own columns, and not in one that you added"
         self._replayed += any(line.answers) and may_be_same_amount(line.usd, found.usd)
-        is_equal = list(map(stored_form, found.answers)) == line.answers
-        return found.is_persons(line) or found.has_notes or not is_equal
+        return found.is_persons(line) or found.has_notes or found.differs_from(line)
 
     def _is_corrected(self, group: _Group, is_changed: bool) -> bool:
         pairs = [(found, line) for found, line in group if found and line]
@@ -208,10 +232,13 @@ class EditFinder:
                 return False
         elif is_changed and not is_same_run:
             raise FromAnotherRun(
-                f"Row {pairs[0][0].number:,} has another answer and another cost than the last "
+                f"{pairs[0][0].name} has another answer and another cost than the last "
                 "run wrote, so the file seems to be from an earlier run."
             )
-        return is_changed or any(found.is_persons(line) for found, line in pairs)
+        is_corrected = is_changed or any(found.is_persons(line) for found, line in pairs)
+        if not is_corrected and any(found.differs_from(line) for found, line in pairs):
+            self._edits.lost = "had answers in another format, which were not taken as corrections"
+        return is_corrected
 
     def _places_today(self, rows: set[int], lines: Iterator[Line], table: Table) -> dict[int, int]:
         """Where these rows of the earlier input are in `table`."""
@@ -224,6 +251,19 @@ class EditFinder:
         with temporary_database() as db:
             pairs = Pairing(db, then, now, SAME_PROMPT).by_right()
             return {row: at for row, at in pairs if row in rows}
+
+
+def _before_filtering(group: _Group) -> _Group:
+    """Where whole rows are gone, missing lines were filtered out too, and are no correction."""
+    left: _Group = [(found, line) for found, line in group if found]
+    if len(left) < len(group):
+        for found, line in left:
+            if found and (not line or found.is_persons(line) or found.differs_from(line)):
+                raise Unmatched(
+                    f"{found.name} is corrected, and other lines of its row seem to be filtered "
+                    "out. Save the file with all its rows."
+                )
+    return left
 
 
 def _changed(groups: dict[int, _Group], *, day_first: bool) -> set[int]:

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from array import array
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -93,12 +93,17 @@ class Job(contextlib.ExitStack):
     def new_labelling(self, choice: Choice) -> Labelling:
         return Labelling(self.rows, self._read_rows, choice, lambda: self.enter_context(DiskDict()))
 
-    def asker(self, progress: Any = False) -> Asker:
+    def ask(self, work: Callable[[Asker], Awaitable[None]], progress: Any = False) -> None:
+        """Run a method of a `Labelling` to its end."""
         # The local model answers one call at a time, and Ctrl-C waits for all that queue.
         how = BatchOptions(2 if self.flags.is_local else 32, "keep", progress, None, _MAX_OUTAGE)
-        return Asker(
-            PatternRun("batch", self.provider, **self.options), self.provider, self.step, how
-        )
+        run = PatternRun("batch", self.provider, **self.options)
+
+        async def inside() -> None:
+            async with run:
+                await work(Asker(run, self.provider, self.step, how))
+
+        run_sync(inside())
 
     @property
     def keeps_rows(self) -> bool:
@@ -117,7 +122,9 @@ class Job(contextlib.ExitStack):
                 prompt = self._earlier_prompt(record) if at in self._kept else self.prompt(record)
             except ValueError as error:
                 message = describe_error(error)
-                raise BadInput(f"Row {at + 1:,} of {self.flags.file}: {message}") from None
+                raise BadInput(
+                    f"Row {at + 1:,} of {self.flags.file}, below its header: {message}"
+                ) from None
             yield known or prompt or not_sent(record.reason)
 
     def both_prompts(self) -> Iterator[tuple[int, RowPrompt, RowPrompt]]:

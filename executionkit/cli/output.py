@@ -6,14 +6,14 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import JournalError
-from ..sync import run_sync
 from ..tables._labelling import Choice, Labelling, Tally
-from ..tables._rows import LAST_COLUMNS, PERSON, Cells, free_names
+from ..tables._rows import LAST_COLUMNS, PERSON, free_names
 from . import written
 from .edits import EditFinder, Edits, FromAnotherRun, Unmatched
-from .files import check_size, is_workbook, read_table, write_table
+from .files import FORMATS, check_size, is_same_file, is_workbook, read_table, write_table
 from .files.resaved import plain_text, rough_text
 from .files.table import Output, Row, Table
 from .job import Job
@@ -24,6 +24,14 @@ from .written import CORRECTED, KNOWN, Layout, Line
 
 _ELSE = "give --out another name, or pass --overwrite to replace it"
 _ROWS_TO_FIND_AN_ID = 1000
+
+
+class _Line(NamedTuple):
+    at: int
+    state: int
+    inputs: Row
+    new: Row
+    notes: Row
 
 
 class OutputFile:
@@ -63,8 +71,20 @@ class OutputFile:
         kept += [f"the column {name!r}" for name in edits.added]
         if kept:
             say(f"Keeping from {path}: {', '.join(kept)}.")
+        for other in self._edited_siblings(path):
+            say(f"{other} is newer, and its edits are not read. To keep those, make it --out.")
         if edits.emptied:
             say(f"{path} has {count(edits.emptied, 'emptied answer')}, which will be filled again.")
+
+    def _edited_siblings(self, path: Path) -> Iterator[Path]:
+        """The same output in other formats, if a person has worked on them since."""
+        flags = self._job.flags
+        for other in map(path.with_suffix, FORMATS) if path.is_file() else ():
+            is_own = any(is_same_file(other, e) for e in (flags.file, *flags.other_files.values()))
+            if other.is_file() and not is_own and other.stat().st_mtime > path.stat().st_mtime:
+                last = [*written.layouts_of(other.name), None][0]
+                if not last or last.digest != written.digest_of(other):
+                    yield other
 
     def _read_edits(self, path: Path, layouts: list[Layout]) -> Edits:
         is_as_written = bool(layouts) and layouts[0].digest == written.digest_of(path)
@@ -108,13 +128,8 @@ class OutputFile:
 
     def _compare_with_replies(self, file: Table) -> tuple[Layout, Edits]:
         """Release 0.2.0 stored nothing of what it wrote, and asked about each of equal rows."""
-        labelling, asker = self._job.new_labelling(Choice(may_merge=False)), self._job.asker()
-
-        async def replay() -> None:
-            async with asker.run:
-                await labelling.replay(asker)
-
-        run_sync(replay())
+        labelling = self._job.new_labelling(Choice(may_merge=False))
+        self._job.ask(labelling.replay)
         layout = self._layout(False)
         finder = EditFinder(file, layout, is_replayed=True)
         return layout, finder.find(lambda: self._lines(labelling, layout), self._job.table)
@@ -128,12 +143,12 @@ class OutputFile:
                 f"{now.answers}."
             )
         others = set()
-        for [cells, *_] in edits.corrections.values() if labels else ():
+        for at, cells in edits.corrections.items() if labels else ():
             assert labels
-            text = plain_text(cells[0])
+            text = plain_text(cells.lines[0][0])
             if (label := labels.named_by(text.removeprefix("'"))) is None:
                 others.add(text)
-            cells[0] = text if label is None else label
+            edits.corrections[at] = cells._replace(lines=[[text if label is None else label]])
         if labels and others:
             fault = f"has the correction {min(others)!r:.80}, which is not a label."
             if then.labels != now.labels:
@@ -165,7 +180,7 @@ class OutputFile:
         else:
             try:
                 has_more = before > done and not self._job.flags.overwrite
-                self._replace(done, self._edits.lost or "had more answers" * has_more)
+                self._replace(done, has_more)
             except OSError as error:
                 say(
                     f"{path} could not be written ({error.strerror or error}). Close any program "
@@ -177,7 +192,7 @@ class OutputFile:
                 return False
         return True
 
-    def _replace(self, answered: int, lost: str) -> None:
+    def _replace(self, answered: int, has_more: bool) -> None:
         """The earlier file is kept under another name if the new one will lack some of it."""
         path, job, edits = self._path, self._job, self._edits
         has_source = bool(job.flags.known or edits.corrections)
@@ -186,7 +201,7 @@ class OutputFile:
         output = self._output(has_source)
         if job.flags.explode:
             check_size(path, "--out", sum(1 for _ in output.rows()), len(output.columns))
-        copy = None
+        copy, lost = None, edits.lost or "had more answers" * has_more
         if lost and self._version:
             names = (path.with_stem(f"{path.stem}.old-{number}") for number in itertools.count(1))
             copy = next(each for each in names if not os.path.lexists(each))
@@ -219,29 +234,51 @@ class OutputFile:
             written.hash_of(sorted(map(str, labels))),
         )
 
-    def _with_inputs(self, labelling: Labelling) -> Iterator[tuple[int, Row, Cells]]:
-        inputs = enumerate(self._job.table)
+    def _each_line(self, labelling: Labelling, has_source: bool) -> Iterator[_Line]:
+        inputs, job, blank = (
+            enumerate(self._job.table),
+            self._job.rows,
+            [None] * len(self._edits.added),
+        )
         for at, cells in labelling.rows():
-            yield at, next(row for number, row in inputs if number == at), cells
+            row = next(row for number, row in inputs if number == at)
+            state = CORRECTED if at in labelling.corrections else KNOWN * (cells.source == PERSON)
+            cells = cells._replace(error=cells.error and in_flags(cells.error))
+            lines = job.lay_out(cells, has_source)
+            notes = self._edits.notes.get(at, []) if labelling is self._job.labelling else []
+            for new, own in (
+                self._with_notes(lines, notes) if notes else zip(lines, itertools.repeat(None))
+            ):
+                yield _Line(at, state, row, new, own or blank)
+
+    def _with_notes(
+        self, lines: list[Row], notes: list[tuple[int, Row]]
+    ) -> list[tuple[Row, Row | None]]:
+        """Under --explode, a note whose line is gone gets a row of its own."""
+        if len(lines) == len(notes) == 1 and not self._job.flags.explode:
+            return [(lines[0], notes[0][1])]
+        notes, width, placed = list(notes), len(self._job.rows.kinds), []
+        for line in lines:
+            answer = written.hash_of(map(written.stored_form, line[:width]))
+            at = next((at for at, (key, _) in enumerate(notes) if key == answer), None)
+            placed.append((line, None if at is None else notes.pop(at)[1]))
+        if any(key != written.hash_of([""] * width) for key, _ in notes):
+            self._edits.lost = "had notes on lines that are gone, and now have rows of their own"
+        return [*placed, *(([None] * len(lines[0]), cells) for _, cells in notes)]
 
     def _lines(self, labelling: Labelling, layout: Layout) -> Iterator[Line]:
         identify = written.identifier(layout, layout.inputs)
-        for at, row, cells in self._with_inputs(labelling):
-            state = CORRECTED if at in labelling.corrections else KNOWN * (cells.source == PERSON)
-            for *answers, _, usd, _ in self._job.rows.lay_out(cells, has_source=False):
-                yield Line(at, identify(row), state, usd, list(map(written.stored_form, answers)))
+        for at, state, row, [*answers, _, usd, _], _ in self._each_line(labelling, False):
+            yield Line(at, identify(row), state, usd, list(map(written.stored_form, answers)))
 
     def _output(self, has_source: bool) -> Output:
-        job, table, edits = self._job, self._job.table, self._edits
-        added = free_names(edits.added, set(table.columns))
+        job, table = self._job, self._job.table
+        added = free_names(self._edits.added, set(table.columns))
         new = job.rows.new_columns(has_source, added)
 
         def rows() -> Iterator[Row]:
-            for at, row, cells in self._with_inputs(job.labelling):
-                cells = cells._replace(error=cells.error and in_flags(cells.error))
-                lines = job.rows.lay_out(cells, has_source)
-                for line, notes in itertools.zip_longest(lines, edits.notes.get(at, ())):
-                    yield [*row, *(line or [None] * len(new)), *(notes or [None] * len(added))]
+            lines = self._each_line(job.labelling, has_source)
+            return ([*each.inputs, *each.new, *each.notes] for each in lines)
 
         original = table.original if job.keeps_rows else None
         columns, first = [*table.columns, *new, *added], len(table.columns)

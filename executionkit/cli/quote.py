@@ -21,6 +21,7 @@ def quote_job(flags: Flags) -> None:
             say("Rows that are known, empty or equal to another need no call, and are not counted.")
         say(f"Running the pilot{', as a vendor batch, which may take hours' * flags.vendor_batch}.")
         try:
+            job.ask(job.labelling.check_journal)
             result = quote_sync(job.provider, prompts, job.step, **job.options)
         except Exception as error:
             raise Stopped(describe_error(error)) from None

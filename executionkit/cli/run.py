@@ -4,7 +4,6 @@ import functools
 
 import click
 
-from ..sync import run_sync
 from ..tables._labelling import Tally
 from .flags import Flags
 from .job import Job, prepare
@@ -49,14 +48,8 @@ def _answer_rows(job: Job, stop: StopRequest) -> Status | None:
     """Returns the status of a run that was stopped."""
     labelling = job.labelling
     unsent = 0 if job.flags.sample else labelling.skipped - len(job.hidden)
-    asker = job.asker(functools.partial(RowProgress, unsent))
-
-    async def work() -> None:
-        async with asker.run:
-            await labelling.ask(asker, labelling.prompts())
-
     try:
-        run_sync(work())
+        job.ask(labelling.run, functools.partial(RowProgress, unsent))
     except KeyboardInterrupt:
         return stop.status
     except Exception as error:  # Whatever it is, the rows that are paid for are still written.

@@ -1,9 +1,8 @@
 """The items of a batch in a journal: each one's branch, and which of its replies are bad."""
 
-import itertools
 import re
 import sqlite3
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Sequence
 
 from ..engine.place import ItemReplay, Place
 from . import queries
@@ -36,15 +35,8 @@ def has_records(session: JournalSession, path: str) -> Awaitable[bool]:
     return session.read(lambda db: queries.has_rows_under(db, path))
 
 
-def recorded_items(session: JournalSession, batch: str, more: Iterable[str]) -> Awaitable[set[str]]:
-    """The digests of the items that the batch at a path has in the journal, or in `more` paths."""
-
-    def find(db: sqlite3.Connection) -> set[str]:
-        paths = itertools.chain(queries.paths_under(db, batch), more)
-        found = (_BRANCH.match(each, len(batch)) for each in paths if each.startswith(batch))
-        return {each[1].partition(".")[0] for each in found if each}
-
-    return session.read(find)
+def which_have_records(session: JournalSession, paths: Sequence[str]) -> Awaitable[list[bool]]:
+    return session.read(lambda db: [queries.has_rows_under(db, each) for each in paths])
 
 
 async def earlier_branch(session: JournalSession, parent: str, by_id: str, by_content: str) -> str:

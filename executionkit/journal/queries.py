@@ -28,11 +28,6 @@ def has_rows_under(db: sqlite3.Connection, path: str) -> bool:
     return bool(db.execute(f"SELECT 1 FROM entries WHERE {_UNDER}", {"path": path}).fetchone())
 
 
-def paths_under(db: sqlite3.Connection, path: str) -> Iterator[str]:
-    rows = db.execute(f"SELECT DISTINCT path FROM entries WHERE {_UNDER}", {"path": path})
-    return (each for (each,) in rows)
-
-
 def tools_after(
     db: sqlite3.Connection, number: int, path: str, origin: Origin | None = None
 ) -> Iterator[tuple[int, str]]:

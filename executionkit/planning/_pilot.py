@@ -24,7 +24,7 @@ async def read_all(items: Iterable[Any] | AsyncIterable[Any]) -> list[Any]:
 
 
 def read_table(
-    table: object, template: Any, step: Any, may_merge: bool, **arguments: Any
+    table: object, template: Any, step: Any, choice: dict[str, Any], **arguments: Any
 ) -> tuple["RowJob", list[Any]]:
     """The job that `map_rows` would make of these arguments, and the prompts that it would send."""
     from ..tables._frames import open_frame
@@ -34,7 +34,7 @@ def read_table(
     frame = open_frame(table)
     columns = columns_of(table, frame, template, arguments.get("known"))
     rows = read_rows(job := RowJob(template, columns, step, **arguments), frame)
-    return job, list(Labelling(job, lambda: rows, Choice(may_merge=may_merge)).prompts())
+    return job, list(Labelling(job, lambda: rows, Choice(**choice)).prompts())
 
 
 def refuse_table_arguments(prompts: object, votes: int = 1, **others: object) -> None:

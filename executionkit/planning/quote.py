@@ -90,9 +90,11 @@ class Quote(Frozen):
         live, low, high = map(float, (self.live_usd, self.batch_low, self.batch_high))
         amounts = " to ".join(dict.fromkeys(map(format_usd, (low, high))))
         text = f"\nLive: about {format_usd(live)}. In vendor batches: about {amounts}."
-        if high < live or high <= low:
-            return f"{text} {'Vendor batches' if high < live else 'Live calls'} cost less."
-        share = f"{(high - live) / (high - low):.0%} of a batch reads the prompt cache"
+        if high < live:
+            return f"{text} Vendor batches cost less."
+        if live <= low or (hits := (high - live) / (high - low)) > 0.99:
+            return f"{text} Live calls cost less."
+        share = f"{hits:.0%} of a batch reads the prompt cache"
         return f"{text} Live calls cost less, unless over {share}."
 
     def _describe_cost(self) -> str:
@@ -124,6 +126,8 @@ async def quote(
     schema: object = None,
     votes: int = 1,
     known: Hashable | None = None,
+    sample: int | None = None,
+    explode: str | None = None,
     pilot: int = 50,
     seed: int = 0,
     item_id: Callable[[Any], object] | None = None,
@@ -145,6 +149,8 @@ async def quote(
         schema: For a table, as in `map_rows`.
         votes: For a table, as in `map_rows`.
         known: For a table, as in `map_rows`.
+        sample: For a table, as in `map_rows`.
+        explode: For a table, as in `map_rows`.
         pilot: How many items to run: the first, and others at random. With 0, nothing is sent, and
             the quote only bounds each item's first request.
         seed: Decides which items are run.
@@ -163,17 +169,15 @@ async def quote(
     """
     if callable(template) and step is None:
         template, step = None, template
-    about_rows: dict[str, Any] = {
-        "labels": labels,
-        "schema": schema,
-        "votes": votes,
-        "known": known,
-    }
+    about_rows: dict[str, Any] = {"labels": labels, "schema": schema, "votes": votes}
+    about_rows |= {"known": known, "explode": explode}
     if template is None:
-        refuse_table_arguments(prompts, **about_rows)
+        refuse_table_arguments(prompts, **about_rows, sample=sample)
     else:
-        system, may_merge = options.get("system"), not temperature
-        job, prompts = read_table(prompts, template, step, may_merge, system=system, **about_rows)
+        choice = {"sample": sample, "seed": seed, "may_merge": not temperature}
+        job, prompts = read_table(
+            prompts, template, step, choice, system=options.get("system"), **about_rows
+        )
         step = job.step_for(provider)
     step = _COMPLETE if step is None else step
     check_many("prompts", prompts)

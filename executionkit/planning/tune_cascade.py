@@ -81,7 +81,7 @@ async def tune_cascade(
         refuse_table_arguments(prompts, labels=labels)
     else:
         arguments = {"labels": labels, "schema": schema, "system": options.get("system")}
-        job, prompts = read_table(prompts, template, None, False, **arguments)
+        job, prompts = read_table(prompts, template, None, {"may_merge": False}, **arguments)
         shared = SharedText(job.template.shared_start)
         if job.labels:  # The plan records the system prompt, and so is held to these labels.
             key = key or cast("Any", job.labels.key)

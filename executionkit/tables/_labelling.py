@@ -1,5 +1,6 @@
 """One run over a table: which rows are asked, and what each row gets."""
 
+import contextlib
 import hashlib
 import heapq
 from array import array
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple, Protocol
 
 from .._util.checks import check_int
 from ..errors import ExecutionKitError
+from ..journal import journal_in
 from ..patterns._binding import Step
 from ..patterns._run import PatternRun
 from ..patterns.batch._runner import BatchOptions, BatchRunner, Providers
 from ..types import Outcome
-from ._rows import PERSON, Cells, RowJob
+from ._rows import Cells, RowJob
 from ._shares import Share, shares_of
 from ._template import RowPrompt
 
@@ -75,7 +77,7 @@ class Labelling:
         new_store: Makes a dict, or something like one.
 
     Attributes:
-        corrections: The lines that a person gave, by the row's position. These rows are not asked.
+        corrections: What a person gave, by the row's position. These rows are not asked.
         also_kept: The positions of rows that are in the result even if they are not in the sample.
         keys: If rows are to be drawn, a random number for each.
         skipped: How many rows cannot be sent.
@@ -91,7 +93,7 @@ class Labelling:
         check_int("sample", choice.sample, optional=True)
         check_int("seed", choice.seed, 0)
         self.job, self.choice, self._read_rows = job, choice, read_rows
-        self.corrections: Mapping[int, Sequence[Sequence[Any]]] = {}
+        self.corrections: Mapping[int, Cells] = {}
         self.also_kept: Iterable[int] = ()
         self._cells, self._groups, self.keys = new_store(), array("i"), array("Q")
         self._known: Counter[Hashable] = Counter()
@@ -157,14 +159,30 @@ class Labelling:
                 error.metadata["interrupted"] = tuple((prompts.groups[n], w) for n, w in work)
             raise
 
-    async def replay(self, asker: Asker) -> None:
-        """Take every answer that the journal has for the open rows. Nothing is sent."""
-        from ._recorded import NO_ANSWER, may_be_recorded, replay_only
+    async def run(self, asker: Asker) -> None:
+        await self.check_journal(asker)
+        await self.ask(asker, self.prompts())
 
-        if not (may_have := await may_be_recorded()):
-            return
-        every = self.prompts()
-        found = self.prompts([at for at, p in zip(every.groups, every, strict=True) if may_have(p)])
+    async def check_journal(self, asker: Asker) -> None:
+        """A journal warns if a run's first requests are all new, as they are after a sample."""
+        if (
+            (session := journal_in())
+            and session.unmatched is not None
+            and not session.store.batches
+        ):
+            await self.replay(asker, most=1)
+
+    async def replay(self, asker: Asker, most: int | None = None) -> None:
+        """Take the answers that the journal has for the open rows. Nothing is sent."""
+        from ._recorded import NO_ANSWER, find_recorded, replay_only
+
+        every, groups = self.prompts(), array("i")
+        async with contextlib.aclosing(find_recorded(every)) as indexes:
+            async for index in indexes:
+                groups.append(every.groups[index])
+                if len(groups) == most:
+                    break
+        found = Prompts(groups, self._read_rows)
 
         async def keep(outcome: Outcome[Any]) -> None:
             if outcome.result and outcome.result.value is not NO_ANSWER:
@@ -183,14 +201,12 @@ class Labelling:
         is_counted = bytearray(len(self._groups))
         kept = {*(self._sample or ()), *self.corrections, *self.also_kept}
         for at in range(len(self._groups)) if self._sample is None else sorted(kept):
-            if at in self.corrections:
-                yield at, Cells(self.corrections[at], PERSON, usd=0.0)
-                continue
             group = self._groups[at]
-            cells: Cells = self._cells.get(at if group == _NO_GROUP else group, Cells())
+            own = at if group == _NO_GROUP else group
+            cells: Cells = self.corrections.get(at) or self._cells.get(own, Cells())
             if cells.usd:  # Only the first row of a group shows what its answer cost.
-                cells = cells._replace(usd=0.0) if is_counted[group] else cells
-                is_counted[group] = True
+                cells = cells._replace(usd=0.0) if is_counted[own] else cells
+                is_counted[own] = True
             yield at, cells
 
     def tally(self) -> Tally:

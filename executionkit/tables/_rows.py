@@ -104,6 +104,8 @@ class RowJob:
     def _check_known(self) -> list[Hashable]:
         if self.known is None:
             return []
+        if not isinstance(self.known, Hashable):
+            raise TypeError(f"known must be a column's name, not a {type(self.known).__name__}.")
         if (count := list(self._columns).count(self.known)) != 1:
             raise ValueError(
                 f"known must name one column, and {count or 'none'} of them have the name "
@@ -207,7 +209,7 @@ def columns_of(table: object, frame: Frame, template: object, known: object) -> 
     """An empty list does not say what its columns are, so it has any that are named."""
     if not isinstance(table, list) or table:
         return frame.columns
-    return list({*re.findall(r"\{([^{}]+)\}", str(template)), known} - {None})
+    return list({*re.findall(r"\{([^{}]+)\}", str(template)), str(known)})
 
 
 def read_rows(job: RowJob, frame: Frame) -> list[RowPrompt | Cells]:

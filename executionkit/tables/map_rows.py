@@ -116,7 +116,7 @@ async def map_rows(
     result_table()  # A table that cannot take new columns must fail before anything is paid for.
     async with run:
         run.partial = result_table
-        await labelling.ask(asker, labelling.prompts())
+        await labelling.run(asker)
         tally = labelling.tally()
         more: dict[str, Any] = {"shares": tally.shares} if job.labels else {}
         return run.result(

@@ -141,6 +141,7 @@ def test_saving_in_another_form_is_no_correction(run, resave):
     [
         (True, "TRUE", "FALSE"),
         ("007", "7", "8"),
+        ("007", "007", "0007"),
         (3.0, "3", "3.1"),
         (3.14159265358979, "3.141592654", "3.14"),
         ("4111111111111111", "4.11111E+15", "4111111111111112"),
@@ -212,6 +213,15 @@ def test_another_format_of_the_same_job_gets_the_corrections(run):
     edit(1, answer="other")
     run("--out", "out.jsonl")
     assert pd.read_json("out.jsonl", lines=True)["answer"][1] == "other"
+    edit(3, answer="card")
+    assert "out.csv is newer" in run("--out", "out.jsonl").stderr
+
+
+def test_the_dollars_still_add_up_to_the_bill(run, vendor):
+    run()
+    edit(0, answer="other")
+    run()
+    assert sum(map(float, column("usd"))) == pytest.approx(float(sum(e.usd for e in vendor.billed)))
 
 
 def test_a_file_that_was_saved_in_another_format_is_an_output_too(run):
@@ -253,8 +263,13 @@ def test_a_window_that_was_open_during_a_run_does_not_bring_back_the_old_answers
 
 @pytest.mark.parametrize(
     "change",
-    [lambda rows: rows[1].update(text="a typo is mended"), lambda rows: rows.pop(3)],
-    ids=["an input cell", "a deleted row"],
+    [
+        lambda rows: rows[1].update(text="a typo is mended"),
+        lambda rows: rows.pop(3),
+        lambda rows: rows[0].update(error="check this"),
+        lambda rows: rows[0].update(agreement="no"),
+    ],
+    ids=["an input cell", "a deleted row", "the error", "the agreement"],
 )
 def test_an_edit_that_cannot_stay_is_kept_in_a_copy(run, change):
     run()
@@ -270,7 +285,9 @@ def test_an_edit_that_cannot_stay_is_kept_in_a_copy(run, change):
 def test_work_on_a_row_that_cannot_be_found_stops_the_run_until_it_is_overwritten(run, vendor):
     run()
     edit(3, id="9", text="something else", answer="card")
-    assert_left_alone(run, vendor, "Row 4 is none of the rows", "--overwrite")
+    assert_left_alone(
+        run, vendor, "Row 4 below the header ('something else') is none", "--overwrite"
+    )
     assert (run("--overwrite").exit_code, column("answer")) == (0, ANSWERS)
     assert copies() == ["out.old-1.csv"]
 
@@ -329,13 +346,38 @@ def test_a_known_cell_follows_the_input(run):
         assert (column("answer")[1], column("source")[:2]) == (label, ["model", "person"])
 
 
-@pytest.mark.parametrize("change", ["edit", "delete", "add", "sort"])
-def test_the_lines_of_an_exploded_row_stay_as_a_person_left_them(run, vendor, change):
+@pytest.fixture
+def flags(run, vendor):
+    """Those of a run that has given each word of a text a row."""
     words = {"type": "array", "items": {"type": "string"}}
     Path("s.json").write_text(json.dumps({"type": "object", "properties": {"words": words}}))
     vendor.answer = lambda body: json.dumps({"words": last_user_text(body).split()})
-    flags = "--schema", "s.json", "--explode", "words"
+    run(*(flags := ("--schema", "s.json", "--explode", "words")))
+    return flags
+
+
+def test_filtering_an_exploded_output_is_no_correction(run, vendor, flags):
+    words, filtered = column("words"), [row for row in read_csv() if row["words"] == "lost"]
+    save(filtered)
     run(*flags)
+    assert (column("words"), "source" in read_csv()[0]) == (words, False)
+    save([filtered[0] | {"words": "found"}])
+    assert_left_alone(run, vendor, "filtered out", flags=flags)
+
+
+def test_a_note_stays_with_its_line_or_gets_a_row_of_its_own(run, vendor, flags):
+    edit(0, note="on card")
+    edit(1, note="on lost")
+    vendor.answer = lambda body: '{"words": ["a", "b", "card"]}'
+    for _ in range(2):
+        run(*flags, "--prompt", "New: {text}")
+        own = [(row["words"], row["note"]) for row in read_csv() if row["id"] == "001"]
+        assert own == [("a", ""), ("b", ""), ("card", "on card"), ("", "on lost")]
+        assert ("source" in read_csv()[0], copies()) == (False, ["out.old-1.csv"])
+
+
+@pytest.mark.parametrize("change", ["edit", "delete", "add", "sort"])
+def test_the_lines_of_an_exploded_row_stay_as_a_person_left_them(run, flags, change):
     rows = read_csv()
     rows[2:4] = {
         "edit": [rows[2], rows[3] | {"words": "now"}],

@@ -87,6 +87,7 @@ def test_a_list_in_a_file_is_the_same_job_as_on_the_command_line(command, vendor
         ("l.csv", b"card,A card\ncard,A map\nb,B b\n", "'card' twice"),
         ("l.csv", b"card,A card\n,A map\n", "no label"),
         ("l.json", b'[{"label": "card"}]', "should look like"),
+        ("l.csv", b"id,label\n1,card\n2,refund\n", "Move the column 'label'"),
         ("l.json", b"{", "as JSON"),
     ],
 )
@@ -143,6 +144,14 @@ def test_a_run_ends_with_each_labels_count(command, vendor):
         "0 rows: c, d",
     ]
     assert last.startswith("4 rows done")
+
+
+@pytest.mark.parametrize("name", ["run", "quote"])
+@pytest.mark.parametrize("system", [[], ["--system", "New"]])
+def test_after_a_sample_only_a_changed_job_is_warned_of(command, name, system):
+    write_rows(200)
+    command.run("in.csv", "--sample", 1)
+    assert ("match none" in command.run("in.csv", *system, name=name).stderr) == bool(system)
 
 
 def test_a_sample_ends_with_intervals_and_the_whole_run_does_not_pay_for_it_again(command, vendor):

@@ -101,6 +101,7 @@ def test_a_temporary_folder_that_fills_up_loses_no_answer(command, vendor):
     status, said = run_with_files_of(command, 1_000_000, "--max-tokens", "10000")
     assert (status, "TMPDIR" in said) == (4, True)
     assert sum(map(bool, column("answer"))) >= 10
+    Path("out.jsonl").write_text(Path("out.jsonl").read_text() + "\n")  # So that it is read.
     status, said = run_with_files_of(command, 1_000_000, "--out", "out.jsonl")
     assert (status, "TMPDIR" in said, "--overwrite" in said) == (2, True, False)
 

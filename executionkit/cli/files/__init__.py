@@ -16,7 +16,7 @@ from .header import find_column
 from .table import Output, Table, is_blank
 
 # For each extension, the module that reads and writes it. It is imported on first use.
-_FORMATS = {
+FORMATS = {
     ".csv": "delimited",
     ".tsv": "delimited",
     ".txt": "delimited",
@@ -126,17 +126,17 @@ def _draft(target: Path) -> Iterator[Path]:
 
 
 def is_workbook(path: Path) -> bool:
-    return _FORMATS.get(path.suffix.lower()) == "xlsx"
+    return FORMATS.get(path.suffix.lower()) == "xlsx"
 
 
 def _module(path: Path) -> Any:
     extension = path.suffix.lower()
-    if extension not in _FORMATS:
+    if extension not in FORMATS:
         raise BadInput(
             f"The format of {path} is not known from its name. Use a file whose name ends in "
             ".csv, .tsv, .jsonl, .parquet or .xlsx."
         )
-    name = _FORMATS[extension]
+    name = FORMATS[extension]
     try:
         for library in _EXTRAS.get(name, ()):
             require_extra(library, name)

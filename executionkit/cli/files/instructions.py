@@ -17,7 +17,7 @@ _MOST_BYTES = 10_000_000
 _TABLES = (".xlsx", ".xlsm", ".parquet", ".jsonl", ".ndjson")
 _LABEL_HEADING = re.compile(r"(?:label|intent|categor(?:y|ie)|classe?|topic)s?(?:[ _]names?)?")
 _MEANING_HEADING = re.compile(
-    r"(?:\w+[ _])?(?:desc|description|definition|meaning)s?|what it means"
+    r"(?:\w+[ _])?(?:desc|description|definition|example|meaning)s?|what it means"
 )
 _EXAMPLE = "Save it as .csv, with the header label,description."
 
@@ -43,8 +43,15 @@ def read_labels(path: Path, flag: str) -> dict[str, str | None]:
     rows = [[as_text(cell).strip() for cell in row] for row in _read_rows(path, flag)]
     rows = [row for row in rows if any(row)]
     margin = min((next(at for at, cell in enumerate(row) if cell) for row in rows), default=0)
+    top = rows[0][margin:] if rows and path.suffix.lower() != ".json" else []
+    named = [each for each in top if _LABEL_HEADING.fullmatch(plain_name(each))]
+    if named and top[0] not in named:
+        raise BadInput(
+            f"{flag} {path} must have the labels in its first column, and any descriptions in "
+            f"its second. Move the column {named[0]!r} there."
+        )
     pairs = [(*row[margin:], "")[:2] for row in rows]
-    header = pairs.pop(0) if pairs and path.suffix.lower() != ".json" and _is_header(pairs) else ()
+    header = pairs.pop(0) if top and _is_header(pairs) else ()
     labels: dict[str, str | None] = {}
     for name, meaning in pairs:
         if not name or labels.setdefault(name, meaning or None) != (meaning or None):
@@ -118,7 +125,9 @@ def _is_header(pairs: list[tuple[str, ...]]) -> bool:
     """Whether the first row names the columns. In any language, a description has several words."""
     name, meaning = map(plain_name, pairs[0])
     others = [each for _, each in pairs[1:] if each]
-    is_one_word = len(meaning.split()) == 1 and others and all(" " in each for each in others)
+    is_one_word = len(meaning.split()) == 1 and 2 * sum(" " in each for each in others) > len(
+        others
+    )
     is_short = len(meaning.split()) <= 1
     return bool(
         is_one_word

@@ -39,6 +39,8 @@ def is_unchanged(written: str, found: str, *, day_first: bool) -> bool:
     """Whether saving alone may have made one `plain_text` of the other."""
     if written.removeprefix("'") == found.removeprefix("'"):
         return True
+    if re.match(r"0\d+\Z", found):  # A spreadsheet drops the zeros before a number, and adds none.
+        return False
     if (before := _numbers(written)) and (after := _numbers(found)):
         digits = len(after[0].normalize().as_tuple().digits)
         is_rounded = "e" in found.lower() or digits >= (_SHOWN_DIGITS if "." in found else 14)
