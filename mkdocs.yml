@@ -67,6 +67,7 @@ nav:
       - embed: patterns/embed.md
   - Answer keys: answer-keys.md
   - Labelling a table: labelling.md
+  - Paying for fewer rows: fewer-rows.md
   - The command: command.md
   - Budgets: budgets.md
   - Existing apps: sdks.md

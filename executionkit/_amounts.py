@@ -227,3 +227,9 @@ class Account:
         if "usd" in left:
             left["usd"] = to_usd(left["usd"])
         return Budget(**left)
+
+
+def format_usd(usd: float) -> str:
+    """Cents for a large amount, and three significant digits for a small one."""
+    places = max(2, 2 - int(f"{usd:.2e}".partition("e")[2]))
+    return f"${usd:,.{places}f}"

@@ -10,6 +10,8 @@ import pytest
 # Many tests start an interpreter, which would otherwise compile every module that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The workers already use every core.
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 

@@ -32,6 +32,7 @@ def render(value: object, score: float | None, cost: str, metadata: Mapping[str,
     return (
         f'<div class="tex2jax_ignore mathjax_ignore" style="{_CARD}">'
         + _value(value)
+        + _summary(metadata.get("summary"))
         + _votes(metadata.get("votes"))
         + _scores("Score history", metadata.get("score_history"))
         + _scores("Scores", metadata.get("scores"))
@@ -70,6 +71,24 @@ def _value(value: Any) -> str:
         return str(value._notebook_body())
     style = f"{_VALUE};{_TABLE}" if hasattr(type(value), "columns") else _VALUE
     return f'<pre style="{style}">{escaped(_describe(value), MAX_CHARS)}</pre>'
+
+
+def _summary(summary: Any) -> str:
+    is_ours = hasattr(type(summary), "_notebook_body")
+    return _heading("Who labelled the rows") + summary._notebook_body() if is_ours else ""
+
+
+def stacked_bar(counts: Mapping[str, int]) -> str:
+    """One bar in two parts, with their names below it."""
+    parts = (
+        _box(f"flex:{n};background:{c}")
+        for n, c in zip(counts.values(), (_BEST, _OTHER), strict=True)
+    )
+    names = (_box(_SMALL, f"{name}: {count:,}") for name, count in counts.items())
+    bar = _box("display:flex;height:14px;border-radius:3px;overflow:hidden", "".join(parts))
+    return bar + _box(
+        "display:flex;justify-content:space-between;margin-bottom:.4em", "".join(names)
+    )
 
 
 def _describe(value: object) -> str:

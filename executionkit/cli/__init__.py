@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .compare import compare_jobs
-from .flags import EXISTING_FILE, NEW_FILE, job_flags, one, read_flags
+from .flags import EXISTING_FILE, NEW_FILE, flag, job_flags, one, read_flags
 from .journal import accept_new_host, export_replies, show_journal, write_off_spend
 from .process import handling_signals_and_warnings
 from .quote import quote_job
@@ -22,6 +22,14 @@ Exit status:
   130  Ctrl-C stopped it. After SIGTERM, this is 143.
 """
 _ROW_FLAGS = (
+    one(
+        "--agreement",
+        "0.95",
+        "Ask about only the hard rows, and label the others on this machine. At least this share "
+        "of the labels are those that the model would have given.",
+        type=float,
+    ),
+    flag("--confidence", "0.95", "How sure that guarantee is.", type=float, default=0.95),
     one("--known", "COLUMN", "A row with a value in this column keeps it, and is not asked."),
     one("--explode", "FIELD", "Give a row to each item of this list in --schema."),
 )

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..tables._rows import PERSON, Cells
+from ..tables._rows import CLASSIFIER, MODEL, PERSON, Cells
 from .disk import temporary_database
 from .files.resaved import is_unchanged, may_be_same_amount, plain_text
 from .files.table import Row, Table, is_blank
 from .pairing import SAME_ANSWER, SAME_ID, SAME_PLACE, SAME_PROMPT, Entry, Pairing
 from .written import (
     CORRECTED,
+    GUESSED,
     KNOWN,
     Layout,
     Line,
@@ -66,7 +67,7 @@ class _Found(NamedTuple):
     name: str
     whole: int
     answers: Row
-    says_person: bool
+    source: str
     usd: str
     has_error: bool
     has_remark: bool
@@ -86,7 +87,7 @@ class _Found(NamedTuple):
 
     def is_persons(self, line: Line) -> bool:
         """Whether it was corrected before, or a person has marked it as checked."""
-        return line.state == CORRECTED or (self.says_person and line.state != KNOWN)
+        return line.state == CORRECTED or (self.source == PERSON and line.state != KNOWN)
 
 
 # The lines of one input row. A line that was deleted or added has `None` on one side.
@@ -112,7 +113,7 @@ class EditFinder:
         taken = {*positions(columns, ours), *(at for n in ours for at in self._pieces[n])}
         self._added = [at for at in range(len(columns)) if at not in taken]
         self._edits = Edits(added=[columns[at] for at in self._added])
-        self._lacks_rows = False
+        self._lacks_rows = self._has_other_guesses = False
         self._replayed = 0  # The rows whose replayed answer cost what the file says.
 
     def find(self, lines: Callable[[], Iterator[Line]], table: Table) -> Edits:
@@ -171,7 +172,7 @@ class EditFinder:
                 f"Row {number:,} below the header ({plain_text(cell(row, shown))[:60]!r})",
                 identity.whole,
                 [cell(row, at, name) for at, name in zip(answers, layout.answers, strict=True)],
-                any(plain_text(cell(row, at)).lower() == PERSON for at in source),
+                "".join(plain_text(cell(row, at)).lower() for at in source),
                 plain_text(cell(row, usd)),
                 not is_blank(cell(row, error)),
                 any(map(str.isalpha, plain_text(cell(row, agreement)))),
@@ -201,7 +202,7 @@ class EditFinder:
             answers = tuple(map(stored_form, found.answers))
             deleted[answers] -= 1
             is_plain = self._is_replayed or deleted[answers] >= 0 or not found.is_answered
-            if found.has_notes or found.says_person or not is_plain:
+            if found.has_notes or found.source == PERSON or not is_plain:
                 raise Unmatched(
                     f"{found.name} is none of the rows that were written there. Undo the "
                     "changes to its cells from the input, or delete it. New rows go in the input."
@@ -215,6 +216,8 @@ class EditFinder:
             self._edits.lost = "had changes in the input's columns, which come from the input"
         if found.has_remark or (found.has_error and any(line.answers) and not self._is_replayed):
             self._edits.lost = "had remarks in the run's own columns, and not in one that you added"
+        # A guess costs nothing in any run, so its dollars cannot tell two runs apart.
+        self._has_other_guesses |= (found.source, line.state) in ((CLASSIFIER, 0), (MODEL, GUESSED))
         self._replayed += any(line.answers) and may_be_same_amount(line.usd, found.usd)
         return found.is_persons(line) or found.has_notes or found.differs_from(line)
 
@@ -230,10 +233,10 @@ class EditFinder:
             if not (is_told or any(found.has_error for found, _ in pairs)):
                 self._edits.lost = "had answers that this job did not give"
                 return False
-        elif is_changed and not is_same_run:
+        elif is_changed and (self._has_other_guesses or not is_same_run):
             raise FromAnotherRun(
-                f"{pairs[0][0].name} has another answer and another cost than the last "
-                "run wrote, so the file seems to be from an earlier run."
+                f"{pairs[0][0].name} has another answer than the last run wrote, and the "
+                "costs or the sources show that the file is from an earlier run."
             )
         is_corrected = is_changed or any(found.is_persons(line) for found, line in pairs)
         if not is_corrected and any(found.differs_from(line) for found, line in pairs):

@@ -40,6 +40,8 @@ class Flags:
     known: str | None = None
     sample: int | None
     explode: str | None = None
+    agreement: float | None = None
+    confidence: float = 0.95
     seed: int
     system: str | None
     max_tokens: int | None

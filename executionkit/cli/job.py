@@ -88,7 +88,13 @@ class Job(contextlib.ExitStack):
 
     @functools.cached_property
     def labelling(self) -> Labelling:
-        return self.new_labelling(Choice(self.flags.sample, self.flags.seed))
+        flags = self.flags
+        try:
+            return self.new_labelling(
+                Choice(flags.sample, flags.seed, True, flags.agreement, flags.confidence)
+            )
+        except (ValueError, ImportError) as error:
+            raise BadInput(describe_error(error)) from None
 
     def new_labelling(self, choice: Choice) -> Labelling:
         return Labelling(self.rows, self._read_rows, choice, lambda: self.enter_context(DiskDict()))
@@ -117,9 +123,9 @@ class Job(contextlib.ExitStack):
     def _read_rows(self) -> Iterator[RowPrompt | Cells]:
         for at, record in enumerate(self.table.records()):
             try:
-                is_read = self.flags.known and record.reason != HIDDEN
-                known = self.rows.read_known(record.cells[self._known]) if is_read else None
                 prompt = self._earlier_prompt(record) if at in self._kept else self.prompt(record)
+                is_read = self.flags.known and record.reason != HIDDEN
+                known = self.rows.read_known(record.cells[self._known], prompt) if is_read else None
             except ValueError as error:
                 message = describe_error(error)
                 raise BadInput(

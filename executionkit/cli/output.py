@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..errors import JournalError
 from ..tables._labelling import Choice, Labelling, Tally
-from ..tables._rows import LAST_COLUMNS, PERSON, free_names
+from ..tables._rows import CLASSIFIER, LAST_COLUMNS, PERSON, free_names
 from . import written
 from .edits import EditFinder, Edits, FromAnotherRun, Unmatched
 from .files import FORMATS, check_size, is_same_file, is_workbook, read_table, write_table
@@ -20,9 +20,10 @@ from .job import Job
 from .progress import say
 from .status import BadInput, CannotRead, Stopped, WrongEncoding
 from .wording import count, describe_error, in_flags
-from .written import CORRECTED, KNOWN, Layout, Line
+from .written import CORRECTED, GUESSED, KNOWN, Layout, Line
 
 _ELSE = "give --out another name, or pass --overwrite to replace it"
+_STATES: dict[str | None, int] = {PERSON: KNOWN, CLASSIFIER: GUESSED}
 _ROWS_TO_FIND_AN_ID = 1000
 
 
@@ -195,7 +196,7 @@ class OutputFile:
     def _replace(self, answered: int, has_more: bool) -> None:
         """The earlier file is kept under another name if the new one will lack some of it."""
         path, job, edits = self._path, self._job, self._edits
-        has_source = bool(job.flags.known or edits.corrections)
+        has_source = bool(job.flags.known or job.flags.agreement or edits.corrections)
         layout = self._layout(has_source)
         layout = written.store_lines(path.name, layout, self._lines(job.labelling, layout))
         output = self._output(has_source)
@@ -242,7 +243,7 @@ class OutputFile:
         )
         for at, cells in labelling.rows():
             row = next(row for number, row in inputs if number == at)
-            state = CORRECTED if at in labelling.corrections else KNOWN * (cells.source == PERSON)
+            state = CORRECTED if at in labelling.corrections else _STATES.get(cells.source, 0)
             cells = cells._replace(error=cells.error and in_flags(cells.error))
             lines = job.lay_out(cells, has_source)
             notes = self._edits.notes.get(at, []) if labelling is self._job.labelling else []

@@ -22,7 +22,8 @@ def quote_job(flags: Flags) -> None:
         say(f"Running the pilot{', as a vendor batch, which may take hours' * flags.vendor_batch}.")
         try:
             job.ask(job.labelling.check_journal)
-            result = quote_sync(job.provider, prompts, job.step, **job.options)
+            options = {**job.options, "agreement": flags.agreement}
+            result = quote_sync(job.provider, prompts, job.step, **options)
         except Exception as error:
             raise Stopped(describe_error(error)) from None
         else:

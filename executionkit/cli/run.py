@@ -1,6 +1,7 @@
 """`executionkit run`."""
 
 import functools
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,8 +11,11 @@ from .job import Job, prepare
 from .output import OutputFile
 from .process import StopRequest
 from .progress import RowProgress, printable, say
-from .status import Status
+from .status import BadInput, Status
 from .wording import as_table, count, describe_error, describe_spend, in_flags
+
+if TYPE_CHECKING:
+    from ..tables.learn.learner import Learner
 
 
 def run_job(flags: Flags, stop: StopRequest) -> Status:
@@ -20,7 +24,8 @@ def run_job(flags: Flags, stop: StopRequest) -> Status:
         output = OutputFile(job, flags.out)
         with job.spending() as cap:
             output.take_edits()
-            stopped = _answer_rows(job, stop)
+            learner = _make_learner(job) if flags.agreement else None
+            stopped = _answer_rows(job, learner, stop)
             stop.defer()
             # The journal is still open, so no other run can be writing this output.
             may_save, tally = output.refresh(), job.labelling.tally()
@@ -35,6 +40,8 @@ def run_job(flags: Flags, stop: StopRequest) -> Status:
                 say(f"The first row to fail: {in_flags(_first_error(job))}")
             if tally.labels and done and not tally.unfinished:
                 click.echo(printable(_describe_labels(tally, bool(flags.sample))))
+            if learner and not stopped:
+                click.echo(printable(str(learner.summary())))
             rows = f"{count(done, 'row')} done, {failed:,} failed"
             rows += f", {tally.unfinished:,} unfinished" * bool(tally.unfinished)
             rows += f", {hidden:,} hidden" * bool(hidden)
@@ -44,12 +51,21 @@ def run_job(flags: Flags, stop: StopRequest) -> Status:
     return Status.STOPPED if not is_saved else Status.ROWS_FAILED if failed else Status.DONE
 
 
-def _answer_rows(job: Job, stop: StopRequest) -> Status | None:
+def _make_learner(job: Job) -> "Learner":
+    from ..tables.learn.learner import Learner
+
+    try:
+        return Learner(job.labelling, say)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def _answer_rows(job: Job, learner: "Learner | None", stop: StopRequest) -> Status | None:
     """Returns the status of a run that was stopped."""
     labelling = job.labelling
-    unsent = 0 if job.flags.sample else labelling.skipped - len(job.hidden)
+    unsent = 0 if job.flags.sample or learner else labelling.skipped - len(job.hidden)
     try:
-        job.ask(labelling.run, functools.partial(RowProgress, unsent))
+        job.ask((learner or labelling).run, functools.partial(RowProgress, unsent))
     except KeyboardInterrupt:
         return stop.status
     except Exception as error:  # Whatever it is, the rows that are paid for are still written.

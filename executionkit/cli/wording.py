@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
+from .._amounts import format_usd
 from ..errors import ExecutionKitError
-from ..planning._pilot import format_usd
 from ..types import TokenUsage
 from .status import Stopped
 
@@ -40,7 +40,9 @@ _PHRASES = {
     r" The cut reply is in \.metadata\[\"response\"\]\.| The vote is in \.partial\.": "",
     r" Raise timeout to wait on\.": "",
     r"Raise max_retries, simplify the schema,": "Simplify --schema,",
-    r"^(votes|known|explode) (must|gives|names)": r"--\1 \2",
+    r"^(votes|known|explode|agreement|confidence) (must|gives|names|needs|is)": r"--\1 \2",
+    r"needs labels,": "needs --labels or --labels-file,",
+    r"go with sample": "go with --sample",
     r"it needs schema too": "it needs --schema too",
     r"pass a schema, or a key from executionkit.answers that reads it": "pass --labels or --schema",
     r" With min_agreement=0, the leader is taken\.": "",

@@ -20,7 +20,7 @@ from .files.resaved import plain_text, rough_text
 from .files.table import Row
 
 VERSION = 1
-KNOWN, CORRECTED = 1, 2
+KNOWN, CORRECTED, GUESSED = 1, 2, 3
 
 _LATEST = "command: latest output"
 _LINES_IN_A_NOTE = 5_000
@@ -70,7 +70,7 @@ class Line(NamedTuple):
 
     Attributes:
         row: The position of the input's row. Under `--explode`, several lines have the same.
-        state: `KNOWN`, `CORRECTED`, or 0.
+        state: `KNOWN`, `CORRECTED`, `GUESSED` or 0.
         answers: As `stored_form` gives them.
     """
 

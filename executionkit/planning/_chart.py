@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .._amounts import format_usd
 from .._util.notebook import escaped
-from ._pilot import format_usd
 
 _WIDTH, _HEIGHT = 560, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 524, 16, 236  # The edges of the plot.

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._amounts import Charge, to_usd
+from .._amounts import Charge, format_usd, to_usd
 from .._util.frozen import ReadOnlyDict
 from .._util.private import with_private
 from ..types import TokenUsage
-from ._pilot import format_usd
 
 _WRONG_SHOWN = 3
 

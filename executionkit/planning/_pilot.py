@@ -99,9 +99,3 @@ def dollars(usage: TokenUsage) -> float | None:
     """Spend as a budget counts it, with the unconfirmed part. `None` if it has no price."""
     usd = Charge.of(usage).total().to_usage().usd
     return None if usd is None else float(usd)
-
-
-def format_usd(usd: float) -> str:
-    """Cents for a large amount, and three significant digits for a small one."""
-    places = max(2, 2 - int(f"{usd:.2e}".partition("e")[2]))
-    return f"${usd:,.{places}f}"

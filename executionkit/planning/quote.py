@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 from typing import Any, NoReturn, Unpack
 
-from .._amounts import ZERO, Charge, Spend, to_usd
+from .._amounts import ZERO, Charge, Spend, format_usd, to_usd
 from .._resume import prepare_providers
 from .._util.checks import check_callable, check_int, check_many
 from .._util.frozen import Frozen
@@ -30,7 +30,6 @@ from ..types import Budget, PatternResult, TokenUsage
 from ._pilot import (
     Outcomes,
     choose,
-    format_usd,
     read_all,
     read_table,
     refuse_table_arguments,
@@ -60,6 +59,7 @@ class Quote(Frozen):
             provider could use vendor batches.
         batch_low: The expected cost in vendor batches, if every line reads the prompt cache.
         batch_high: The same if none does. Vendors promise no share of either.
+        is_full_price: Whether the job has `agreement`, and so may well cost less than this.
     """
 
     items: int
@@ -73,11 +73,17 @@ class Quote(Frozen):
     live_usd: Decimal | None = None
     batch_low: Decimal | None = None
     batch_high: Decimal | None = None
+    is_full_price: bool = False
 
     def __str__(self) -> str:
         sentences = [self._describe_cost()]
         if self.usd is None:
             sentences.append("No price is known. For dollars, give the provider a price.")
+        if self.is_full_price:
+            sentences.append(
+                "That is the full price, and the most that the job can cost. How much the "
+                "classifier saves shows only as it runs."
+            )
         if self.failed:
             sentences.append(f"Of {self.pilot or self.items:,} items, {self.failed:,} failed.")
         if self.usage.unconfirmed:
@@ -128,6 +134,7 @@ async def quote(
     known: Hashable | None = None,
     sample: int | None = None,
     explode: str | None = None,
+    agreement: float | None = None,
     pilot: int = 50,
     seed: int = 0,
     item_id: Callable[[Any], object] | None = None,
@@ -151,6 +158,7 @@ async def quote(
         known: For a table, as in `map_rows`.
         sample: For a table, as in `map_rows`.
         explode: For a table, as in `map_rows`.
+        agreement: As in `map_rows`. The quote is still for every row, which is the most.
         pilot: How many items to run: the first, and others at random. With 0, nothing is sent, and
             the quote only bounds each item's first request.
         seed: Decides which items are run.
@@ -174,7 +182,12 @@ async def quote(
     if template is None:
         refuse_table_arguments(prompts, **about_rows, sample=sample)
     else:
-        choice = {"sample": sample, "seed": seed, "may_merge": not temperature}
+        choice = {
+            "sample": sample,
+            "seed": seed,
+            "may_merge": not temperature,
+            "agreement": agreement,
+        }
         job, prompts = read_table(
             prompts, template, step, choice, system=options.get("system"), **about_rows
         )
@@ -196,7 +209,9 @@ async def quote(
             usage = bound.to_usage()
             least = None if usage.usd is None else Decimal(0)
             value = Quote(len(items), usage.usd, least, usage.usd, usage, failed=failed)
-            return run.result(value, outcomes=())
+            return run.result(
+                dataclasses.replace(value, is_full_price=bool(agreement)), outcomes=()
+            )
         # The first item pays for any cache write in the job too, so it is no sample of the others.
         indexes = choose(len(items), pilot, seed)
         infos = [info for each in providers for info in read_providers(each)]
@@ -207,7 +222,9 @@ async def quote(
         for info in infos:  # One whose calls were all replayed has not loaded its price.
             await info.state.update(info)
         value = _extrapolate(outcomes, repricer.changes(outcomes), items, infos)
-        return run.result(value, outcomes=outcomes)
+        return run.result(
+            dataclasses.replace(value, is_full_price=bool(agreement)), outcomes=outcomes
+        )
 
 
 def _raise_if_nothing_ran(outcomes: Outcomes) -> None:

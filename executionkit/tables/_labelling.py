@@ -8,18 +8,20 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .._util.checks import check_int
+from .._util.checks import check_int, check_number
+from .._util.process import require_extra
 from ..errors import ExecutionKitError
 from ..journal import journal_in
 from ..patterns._binding import Step
 from ..patterns._run import PatternRun
 from ..patterns.batch._runner import BatchOptions, BatchRunner, Providers
 from ..types import Outcome
-from ._rows import Cells, RowJob
+from ._rows import CLASSIFIER, Cells, RowJob
 from ._shares import Share, shares_of
 from ._template import RowPrompt
 
 _NO_GROUP = -1
+_UNFINISHED = Cells()
 
 
 class Store(Protocol):
@@ -40,6 +42,24 @@ class Choice(NamedTuple):
     sample: int | None = None
     seed: int = 0
     may_merge: bool = True
+    agreement: float | None = None
+    confidence: float = 0.95
+
+    def check(self, job: RowJob) -> None:
+        check_int("sample", self.sample, optional=True)
+        check_int("seed", self.seed, 0)
+        if self.agreement is None:
+            return
+        for name, share in ("agreement", self.agreement), ("confidence", self.confidence):
+            check_number(name, share)
+            if not 0.5 <= share < 1:
+                raise ValueError(f"{name} must be from 0.5 to below 1, such as 0.95, not {share}.")
+        if not job.labels:
+            raise ValueError("agreement needs labels, since a classifier chooses among them.")
+        if self.sample:
+            raise ValueError("agreement is for a whole table, so it cannot go with sample.")
+        for module in "sklearn", "onnxruntime", "tokenizers", "huggingface_hub":
+            require_extra(module, "learn")
 
 
 class Tally(NamedTuple):
@@ -80,7 +100,11 @@ class Labelling:
         corrections: What a person gave, by the row's position. These rows are not asked.
         also_kept: The positions of rows that are in the result even if they are not in the sample.
         keys: If rows are to be drawn, a random number for each.
+        groups: Each row's group, or -1 if it has no prompt.
         skipped: How many rows cannot be sent.
+        answered: How many prompts the model has answered.
+        guesses: A classifier's cells, by the row's position. A model's answer comes before them.
+        allowed: How many of those may be wrong.
     """
 
     def __init__(
@@ -90,17 +114,17 @@ class Labelling:
         choice: Choice,
         new_store: Callable[[], Store] = dict,
     ) -> None:
-        check_int("sample", choice.sample, optional=True)
-        check_int("seed", choice.seed, 0)
-        self.job, self.choice, self._read_rows = job, choice, read_rows
+        choice.check(job)
+        self.job, self.choice, self.read_rows = job, choice, read_rows
         self.corrections: Mapping[int, Cells] = {}
         self.also_kept: Iterable[int] = ()
-        self._cells, self._groups, self.keys = new_store(), array("i"), array("Q")
+        self._cells, self.groups, self.keys = new_store(), array("i"), array("Q")
         self._known: Counter[Hashable] = Counter()
         self._sample: set[int] | None = None
-        self.skipped = 0
+        self.guesses: Sequence[Cells | None] = ()
+        self.skipped = self.answered = self.allowed = 0
         self._group_rows(new_store())
-        self._is_answered = bytearray(len(self._groups))
+        self._is_answered = bytearray(len(self.groups))
         if choice.sample:
             self._sample = set(
                 heapq.nsmallest(choice.sample, self.open_rows(), self.keys.__getitem__)
@@ -111,18 +135,25 @@ class Labelling:
 
         So equal rows are drawn one by one, and a row keeps its key when the table grows.
         """
-        is_merged = self.job.is_one_choice and self.choice.may_merge
-        is_drawn = self.choice.sample is not None
-        for at, row in enumerate(self._read_rows()):
+        learns = self.choice.agreement is not None
+        is_merged = learns or (self.job.is_one_choice and self.choice.may_merge)
+        is_drawn = learns or self.choice.sample is not None
+        for at, row in enumerate(self.read_rows()):
             group, digest, number = at, b"", 0
             if isinstance(row, Cells):
                 group, self._cells[at] = _NO_GROUP, row
                 self._known.update([row.lines[0][0]] if row.lines and self.job.labels else ())
                 self.skipped += not row.lines
+            elif learns and not isinstance(row, str):
+                raise ValueError(
+                    "agreement is only for text, and a row has an image or a document. Ask about "
+                    "every row, or "
+                    "take that column out of the template."
+                )
             elif is_merged or is_drawn:
                 first, number = seen.get(digest := _digest(row), (at, 0))
                 group, seen[digest] = first if is_merged else at, (first, number + 1)
-            self._groups.append(group)
+            self.groups.append(group)
             if is_drawn:
                 key = b"%b %d %d" % (digest, number, self.choice.seed)
                 self.keys.append(int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()))
@@ -134,26 +165,25 @@ class Labelling:
 
     def open_rows(self) -> Iterator[int]:
         """The positions of the rows whose answer is to come from a model."""
-        rows = range(len(self._groups)) if self._sample is None else sorted(self._sample)
-        return (at for at in rows if self._groups[at] != _NO_GROUP and at not in self.corrections)
+        rows = range(len(self.groups)) if self._sample is None else sorted(self._sample)
+        return (at for at in rows if self.groups[at] != _NO_GROUP and at not in self.corrections)
 
     def prompts(self, rows: Iterable[int] | None = None) -> "Prompts":
         """What must be sent to answer these rows, or all open ones."""
-        is_wanted = bytearray(len(self._groups))
+        is_wanted = bytearray(len(self.groups))
         for at in self.open_rows() if rows is None else rows:
-            is_wanted[self._groups[at]] = not self._is_answered[self._groups[at]]
+            is_wanted[self.groups[at]] = not self._is_answered[self.groups[at]]
         return Prompts(
-            array("i", (at for at, each in enumerate(is_wanted) if each)), self._read_rows
+            array("i", (at for at, each in enumerate(is_wanted) if each)), self.read_rows
         )
 
     async def ask(self, asker: Asker, prompts: "Prompts") -> None:
         async def keep(outcome: Outcome[Any]) -> None:
             self._keep(prompts.groups[outcome.index], outcome)
 
+        options = asker.options._replace(has_succeeded=bool(self.answered))
         try:
-            await BatchRunner(asker.run, asker.provider, prompts, asker.step, asker.options).work(
-                keep
-            )
+            await BatchRunner(asker.run, asker.provider, prompts, asker.step, options).work(keep)
         except ExecutionKitError as error:
             if work := error.metadata.get("interrupted"):
                 error.metadata["interrupted"] = tuple((prompts.groups[n], w) for n, w in work)
@@ -182,7 +212,7 @@ class Labelling:
                 groups.append(every.groups[index])
                 if len(groups) == most:
                     break
-        found = Prompts(groups, self._read_rows)
+        found = Prompts(groups, self.read_rows)
 
         async def keep(outcome: Outcome[Any]) -> None:
             if outcome.result and outcome.result.value is not NO_ANSWER:
@@ -195,15 +225,24 @@ class Labelling:
     def _keep(self, group: int, outcome: Outcome[Any]) -> None:
         self._cells[group] = self.job.cells(outcome)
         self._is_answered[group] = True
+        self.answered += outcome.ok
+
+    def answer_to(self, at: int) -> Cells | None:
+        """The model's answer to a row's prompt, or its failure."""
+        group = self.groups[at]
+        return self._cells.get(group, None) if self._is_answered[group] else None
 
     def rows(self) -> Iterator[tuple[int, Cells]]:
         """The position and the new cells of each row of the result."""
-        is_counted = bytearray(len(self._groups))
+        is_counted = bytearray(len(self.groups))
         kept = {*(self._sample or ()), *self.corrections, *self.also_kept}
-        for at in range(len(self._groups)) if self._sample is None else sorted(kept):
-            group = self._groups[at]
+        for at in range(len(self.groups)) if self._sample is None else sorted(kept):
+            group = self.groups[at]
             own = at if group == _NO_GROUP else group
-            cells: Cells = self.corrections.get(at) or self._cells.get(own, Cells())
+            cells = self.corrections.get(at) or (
+                self._cells.get(at, None) if group == _NO_GROUP else self.answer_to(at)
+            )
+            cells = cells or (self.guesses[at] if self.guesses else None) or _UNFINISHED
             if cells.usd:  # Only the first row of a group shows what its answer cost.
                 cells = cells._replace(usd=0.0) if is_counted[own] else cells
                 is_counted[own] = True
@@ -222,14 +261,18 @@ class Labelling:
                 if self.job.labels:
                     labels[cells.lines[0][0]] += 1
                     drawn[cells.lines[0][0]] += is_drawn
-            elif is_drawn and self._groups[at] == _NO_GROUP:
+            elif is_drawn and self.groups[at] == _NO_GROUP:
                 kinds["skipped"] += 1
             elif is_drawn:
                 kinds["failed" if cells.error else "unfinished"] += 1
         if self._sample is None:
             shares = shares_of(labels, {}, labels.total(), labels.total())
+            if wrong := min(self.allowed, sources[CLASSIFIER]):
+                shares = {
+                    label: each.widened(wrong / labels.total()) for label, each in shares.items()
+                }
         else:
-            among = len(self._groups) - self._groups.count(_NO_GROUP)
+            among = len(self.groups) - self.groups.count(_NO_GROUP)
             shares = shares_of(drawn, self._known, len(self._sample), among)
         counts = kinds["failed"], kinds["skipped"], kinds["unfinished"]
         return Tally(*counts, sources, labels, shares)

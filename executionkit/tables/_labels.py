@@ -32,12 +32,14 @@ class Labels:
     Attributes:
         kind: The type that all the labels have, or `object` if they have several.
         values: The labels, as the caller wrote them.
+        in_words: Each label's text, with its description.
         instruction: What the model is told about them.
     """
 
     def __init__(self, labels: LabelsGiven) -> None:
         self._by_text, descriptions = _read_labels(labels)
         self.values = list(self._by_text.values())
+        self.in_words = [f"{text} {descriptions.get(text, '')}".strip() for text in self._by_text]
         self._by_words = {_words(text): each for text, each in self._by_text.items()}
         kinds = set(map(type, self._by_text.values()))
         self.kind: type = kinds.pop() if len(kinds) == 1 else object

@@ -28,6 +28,7 @@ class Cells(NamedTuple):
 
     Attributes:
         lines: The cells of the answer. Under `explode` there may be several lines of them.
+        prompt: That of a known row, if it is text. A classifier can learn from it.
     """
 
     lines: Sequence[Sequence[Any]] = ()
@@ -35,6 +36,7 @@ class Cells(NamedTuple):
     agreement: float | None = None
     usd: float | None = None
     error: str | None = None
+    prompt: str | None = None
 
 
 def not_sent(reason: str | None) -> Cells:
@@ -97,7 +99,7 @@ class RowJob:
         elif self.labels:
             self.kinds = {"answer": self.labels.kind}
         self.is_one_choice = bool(fields or self.labels) and step is None and votes == 1
-        self.known, self._columns, self._votes = known, columns, votes
+        self.known, self._columns, self.votes = known, columns, votes
         self.used_columns = tuple({*self.template.used, *self._check_known()})
         self._make_steps(step, schema, fields)
 
@@ -121,7 +123,7 @@ class RowJob:
     def _make_steps(self, step: Step[Any] | None, schema: Any, fields: Fields | None) -> None:
         if fields:
             self._sampler = _steps.schema_step(step, schema, fields)
-            if fields.not_voted and (self._votes > 1 or _steps.wants_key(step)):
+            if fields.not_voted and (self.votes > 1 or _steps.wants_key(step)):
                 logger.warning(
                     "Samples seldom agree on free text or on their confidence, so the vote and its "
                     "agreement leave out: %s. Those values are taken from a winning sample.",
@@ -132,10 +134,10 @@ class RowJob:
         else:
             self._sampler = _steps.text_step(step)
         whole = self._sampler
-        if self._votes > 1:
+        if self.votes > 1:
             # A vote would find a bad step only as each row begins.
             bind_step("step", whole, {}, lambda: (None, None))
-            whole = _steps.vote_step(whole, self._votes, fields, bool(self.labels))
+            whole = _steps.vote_step(whole, self.votes, fields, bool(self.labels))
         ends = (self.labels.instruction,) if self.labels and step else ()
         self._step = _steps.with_shared_text(whole, SharedText(self.template.shared_start, ends))
         if (size := self.template.later_text) >= _LONG_TEXT:
@@ -153,11 +155,11 @@ class RowJob:
         Raises:
             ValueError: A cell cannot be sent, or a known one is no label.
         """
-        if self.known is not None and (cells := self.read_known(row.get(self.known))):
-            return cells
-        return self.template.fill(row) or not_sent(None)
+        prompt = self.template.fill(row)
+        known = None if self.known is None else self.read_known(row.get(self.known), prompt)
+        return known or prompt or not_sent(None)
 
-    def read_known(self, cell: object) -> Cells | None:
+    def read_known(self, cell: object, prompt: RowPrompt | None) -> Cells | None:
         if not (text := read_cell(cell, self.known)[0].strip()):
             return None
         value = self.labels.named_by(text) if self.labels else to_cell(cell, *self.kinds.values())
@@ -166,14 +168,14 @@ class RowJob:
                 f"Column {self.known!r} has {text!r:.80}, which is not a label. "
                 f"{self.labels.advice_for(text)} Correct or empty that cell, or add the label."
             )
-        return Cells([[value]], PERSON, usd=0.0)
+        return Cells([[value]], PERSON, usd=0.0, prompt=prompt if isinstance(prompt, str) else None)
 
     def step_for(self, provider: Providers) -> Step[Any]:
         """The step to run on each prompt. Raises if it cannot take this provider, or this list."""
-        if self._votes > 1 and isinstance(provider, list | tuple):
+        if self.votes > 1 and isinstance(provider, list | tuple):
             raise TypeError(
                 "votes takes one provider, not a list. A cascade holds its own votes, so drop "
-                f"votes and pass step=functools.partial(cascade, num_samples={self._votes})."
+                f"votes and pass step=functools.partial(cascade, num_samples={self.votes})."
             )
         check_step_takes(self._sampler, provider)
         return self._step

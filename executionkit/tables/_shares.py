@@ -13,6 +13,9 @@ class Share(NamedTuple):
     low: float
     high: float
 
+    def widened(self, by: float) -> "Share":
+        return Share(self.share, max(self.low - by, 0.0), min(self.high + by, 1.0))
+
 
 def shares_of(
     counts: Mapping[Hashable, int], known: Mapping[Hashable, int], drawn: int, among: int

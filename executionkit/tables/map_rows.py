@@ -1,12 +1,20 @@
 """One prompt for each row of a table, with the answers as new columns."""
 
+import asyncio
+import functools
+import sys
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Literal, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from ..patterns._binding import Step
 from ..patterns._run import CommonOptions, PatternRun, lists_options
+from ..patterns.batch._progress import Progress
 from ..patterns.batch._runner import BatchOptions, Providers, each_provider
 from ..types import PatternResult
+
+if TYPE_CHECKING:
+    from ._labelling import Asker, Labelling
+    from .learn.learner import Learner
 
 Table = TypeVar("Table")
 
@@ -24,6 +32,8 @@ async def map_rows(
     known: Hashable | None = None,
     sample: int | None = None,
     explode: str | None = None,
+    agreement: float | None = None,
+    confidence: float = 0.95,
     seed: int = 0,
     max_concurrency: int = 32,
     on_error: Literal["keep", "raise"] = "keep",
@@ -57,6 +67,10 @@ async def map_rows(
             rows of a smaller one.
         explode: A list in the schema. Each of its items gets a row, and each of an item's fields
             a column. `usd` is on the first of those rows.
+        agreement: Ask the model about only the hard rows, and label the others with a local
+            classifier. At least this share of the labels are then those that the model would have
+            given. It needs `labels`, and the `learn` extra.
+        confidence: How sure that guarantee is.
         seed: Decides which rows are drawn.
         max_concurrency: The most rows under way at once, as in `batch`.
         on_error: `"raise"` stops the run at any row's failure.
@@ -68,11 +82,13 @@ async def map_rows(
 
     Returns:
         The same kind of table, with the same index. Its new columns are `answer` or the schema's
-            fields, `source` if there is `known`, and then `agreement`, `usd` and `error`. A name
-            that is taken gets a suffix, as in `answer_2`. Its metadata holds `columns` (the new
-            names, in order), `asked` (the rows that the model answered), `succeeded`, `failed`,
+            fields, `source` with `known` or `agreement`, and then `agreement`, `usd` and `error`.
+            A name that is taken gets a suffix, as in `answer_2`. Its metadata holds `columns` (the
+            new names, in order), `asked` (the rows that the model answered), `succeeded`, `failed`,
             `skipped` and `termination_reason`. With labels, `shares` maps each label to
-            `(share, low, high)`, which under `sample` is a 95% interval for the whole table.
+            `(share, low, high)`, which is a 95% interval for the whole table under `sample`, and
+            allows for the classifier's errors under `agreement`. With `agreement`, `summary` says
+            what was saved and what is guaranteed.
 
     Raises:
         BudgetExhaustedError: The budget ran out. As with any error that stops the run, `partial`
@@ -97,28 +113,35 @@ async def map_rows(
         explode=explode,
         system=options.get("system"),
     )
-    rows, has_source = read_rows(job, frame), known is not None
-    labelling = Labelling(job, lambda: rows, Choice(sample, seed, may_merge=not temperature))
+    rows, has_source = read_rows(job, frame), known is not None or agreement is not None
+    labelling = Labelling(
+        job, lambda: rows, Choice(sample, seed, not temperature, agreement, confidence)
+    )
     columns = job.new_columns(has_source)
     how = BatchOptions(max_concurrency, on_error, progress, None, max_outage)
     asker = Asker(run, provider, job.step_for(provider), how)
 
     def result_table() -> Any:
-        laid_out = ((at, job.lay_out(cells, has_source)) for at, cells in labelling.rows())
-        lines = [(at, line) for at, each in laid_out for line in each]
-        new = [
-            NewColumn(name, kind, [line[number] for _, line in lines])
-            for number, (name, kind) in enumerate(columns.items())
-        ]
-        is_same = labelling.is_whole and len(lines) == len(rows)
-        return frame.with_columns(new, None if is_same else [at for at, _ in lines])
+        places: list[int] = []
+        new = [NewColumn(name, kind, []) for name, kind in columns.items()]
+        for at, cells in labelling.rows():
+            for line in job.lay_out(cells, has_source):
+                places.append(at)
+                for column, cell in zip(new, line, strict=True):
+                    column.cells.append(cell)
+        is_same = labelling.is_whole and len(places) == len(rows)
+        return frame.with_columns(new, None if is_same else places)
 
     result_table()  # A table that cannot take new columns must fail before anything is paid for.
     async with run:
         run.partial = result_table
-        await labelling.run(asker)
+        more: dict[str, Any] = {}
+        if agreement is None:
+            await labelling.run(asker)
+        else:
+            more["summary"] = await _learn(labelling, asker)
         tally = labelling.tally()
-        more: dict[str, Any] = {"shares": tally.shares} if job.labels else {}
+        more |= {"shares": tally.shares} if job.labels else {}
         return run.result(
             result_table(),
             columns=tuple(columns),
@@ -128,3 +151,23 @@ async def map_rows(
             skipped=tally.skipped,
             **more,
         )
+
+
+async def _learn(labelling: "Labelling", asker: "Asker") -> object:
+    """With a progress bar, each round gets a line, and a bar that is cleared when it ends."""
+    from tqdm import tqdm
+
+    def report(text: str) -> None:
+        if asker.options.progress:
+            tqdm.write(text, file=sys.stderr)
+
+    def load() -> "Learner":
+        from .learn.learner import Learner
+
+        return Learner(labelling, report)
+
+    learner = await asyncio.to_thread(load)
+    bar = asker.options.progress and functools.partial(Progress, leave=False)
+    await learner.run(asker._replace(options=asker.options._replace(progress=bar)))
+    report(str(summary := learner.summary()))
+    return summary

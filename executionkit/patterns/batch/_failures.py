@@ -30,14 +30,14 @@ class FailureSorter:
 
     is_slow = False
 
-    def __init__(self, raise_any: bool, resuming: bool) -> None:
+    def __init__(self, raise_any: bool, resuming: bool, has_succeeded: bool) -> None:
         self.fatal_error: BaseException | None = None
         self.held: list[Outcome[Any]] = []
         self.over_budget: list[Outcome[Any]] = []
         self._raise_any, self._context = raise_any, CONTEXT.get()
         # Rows past a spent budget may be recorded, and cost nothing.
         self._look_ahead = _LOOK_AHEAD if resuming else 1
-        self._successes = self._streak = self._failed_probes = 0
+        self._successes, self._streak, self._failed_probes = int(has_succeeded), 0, 0
         self._ordinary: deque[object] = deque(maxlen=8)  # The last prompts that succeeded.
         self._ordinary_bounds: deque[int] = deque(maxlen=8)  # Format 1 stored none.
         self._refused_bounds: dict[int, int] = {}

@@ -15,14 +15,20 @@ class Progress:
     _drawn: tuple[int, str] | None = None
 
     def __init__(
-        self, total: int | None, describe: Callable[[int | None], str], bar: Any = None
+        self,
+        total: int | None,
+        describe: Callable[[int | None], str],
+        bar: Any = None,
+        leave: bool = True,
     ) -> None:
         with warnings.catch_warnings():
             # In a notebook without ipywidgets, tqdm warns and then draws a text bar, which is fine.
             warnings.filterwarnings("ignore", "IProgress not found")
             from tqdm.auto import tqdm
 
-        self._bar = tqdm(total=total, unit="item", dynamic_ncols=True) if bar is None else bar
+        if bar is None:
+            bar = tqdm(total=total, unit="item", dynamic_ncols=True, leave=leave)
+        self._bar = bar
         self._total, self._details = total, describe
         self._described, self._ended, self._failed = 0.0, 0, 0
         self._timer = asyncio.get_running_loop().call_later(_REFRESH_SECONDS, self._refresh)

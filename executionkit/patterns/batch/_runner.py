@@ -48,6 +48,7 @@ class BatchOptions(NamedTuple):
     progress: bool | Callable[..., Progress]  # The command makes its own.
     item_id: Callable[[Any], object] | None
     max_outage: float | None
+    has_succeeded: bool = False  # Whether the step has worked, in an earlier round of one job.
 
 
 def each_provider(provider: Any) -> Sequence[LLMProvider]:
@@ -116,7 +117,9 @@ class BatchRunner:
         self._state = BatchState(context, options.max_concurrency, options.max_outage, total)
         self._items = Items(self._state)
         self._journal = ItemJournal(options.item_id, self._prompts, self._call)
-        self._failures = FailureSorter(options.on_error == "raise", self._journal.is_resuming)
+        self._failures = FailureSorter(
+            options.on_error == "raise", self._journal.is_resuming, options.has_succeeded
+        )
         self._has_journal = bool(journal_in(context))
         self._limit = BranchLimit(options.max_concurrency, self._changed.set)
         if options.progress:

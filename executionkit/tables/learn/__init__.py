@@ -1,0 +1,1 @@
+"""Asking a model about only the hard rows of a table. It needs the `learn` extra."""
