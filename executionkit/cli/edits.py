@@ -11,11 +11,12 @@ from ..tables._rows import CLASSIFIER, MODEL, PERSON, Cells
 from .disk import temporary_database
 from .files.resaved import is_unchanged, may_be_same_amount, plain_text
 from .files.table import Row, Table, is_blank
-from .pairing import SAME_ANSWER, SAME_ID, SAME_PLACE, SAME_PROMPT, Entry, Pairing
+from .pairing import Entry, Pairing
 from .written import (
     CORRECTED,
     GUESSED,
     KNOWN,
+    Identity,
     Layout,
     Line,
     hash_of,
@@ -25,15 +26,14 @@ from .written import (
     stored_form,
 )
 
+_WORD = re.compile(r"[^\W\deE]")  # An E is part of a number such as 3E-05.
+_FULL_CELL = 4000  # Characters. The least that a workbook's cell has if a text goes on in another.
+_OTHER_SOURCES = (CLASSIFIER, 0), (MODEL, GUESSED)
 _MISSING = ...  # A cell of a column that was deleted.
 
 
 class Unmatched(Exception):
     """The file has a person's work, and which row it belongs to cannot be told."""
-
-
-class FromAnotherRun(Unmatched):
-    """The file is not an edited form of what this layout describes."""
 
 
 @dataclass
@@ -46,6 +46,8 @@ class Edits:
         answered: How many of the file's rows have an answer.
         emptied: How many answers were deleted. Those rows get the model's answer again.
         lost: What the file has that the next output will not, in words that follow its name.
+        changed: How many rows have another answer than was written.
+        is_from_other_run: Whether its dollars or sources show that another run wrote it.
     """
 
     corrections: dict[int, Cells] = field(default_factory=dict)
@@ -54,6 +56,8 @@ class Edits:
     answered: int = 0
     emptied: int = 0
     lost: str | None = None
+    changed: int = 0
+    is_from_other_run: bool = False
 
 
 class _Found(NamedTuple):
@@ -61,11 +65,11 @@ class _Found(NamedTuple):
 
     Attributes:
         name: Says which row it is, at the start of a sentence.
-        has_remark: Whether a person has typed words in the agreement.
+        has_remark: Whether a person has typed words in the agreement or the dollars.
     """
 
     name: str
-    whole: int
+    rough: int
     answers: Row
     source: str
     usd: str
@@ -108,26 +112,33 @@ class EditFinder:
         # A workbook has the rest of a long text in `answer (2)` and so on.
         self._pieces: defaultdict[str, list[int]] = defaultdict(list)
         for at, name in enumerate(columns):
-            if name not in ours and (found := re.fullmatch(r"(.+) \(\d+\)", name)):
-                self._pieces[found[1]].append(at)
+            found = re.fullmatch(r"(.+) \(\d+\)", name)
+            if found and name not in ours and found[1] in ours and found[1] in columns:
+                first = columns.index(found[1])
+                if all(len(str(row[first])) >= _FULL_CELL for row in file if not is_blank(row[at])):
+                    self._pieces[found[1]].append(at)
         taken = {*positions(columns, ours), *(at for n in ours for at in self._pieces[n])}
         self._added = [at for at in range(len(columns)) if at not in taken]
         self._edits = Edits(added=[columns[at] for at in self._added])
-        self._lacks_rows = self._has_other_guesses = False
+        self._lacks_rows = False
+        self._same_dollars = Counter[bool]()
         self._replayed = 0  # The rows whose replayed answer cost what the file says.
 
     def find(self, lines: Callable[[], Iterator[Line]], table: Table) -> Edits:
         """Raises `Unmatched` if the work cannot all be carried over to the rows of `table`."""
         written = ((each.identity, hash_of(each.answers), each) for each in lines())
         # Under --explode, deleting a line moves another line of the same row into its place.
-        levels = [*[SAME_PLACE] * (not self._layout.explode), SAME_ANSWER, *SAME_PROMPT]
-        levels += [SAME_ID] * bool(self._layout.id)
+        how = {"by_place": not self._layout.explode, "by_id": bool(self._layout.id)}
         with temporary_database() as db:
-            groups = dict(self._touched(Pairing(db, self._read_file(), written, levels)))
+            pairing = Pairing(db, self._read_file(), written, **how)
+            groups = dict(self._touched(pairing))
+            in_doubt = {line.row for _, line in pairing.in_doubt()}
+        self._edits.is_from_other_run |= self._same_dollars[False] > self._same_dollars[True]
         if self._lacks_rows:
             groups = {row: _before_filtering(each) for row, each in groups.items()}
         # A spreadsheet writes all its dates in one order.
         changed = min((_changed(groups, day_first=each) for each in (False, True)), key=len)
+        self._edits.changed = len(changed)
         corrected = {
             row for row, each in groups.items() if self._is_corrected(each, row in changed)
         }
@@ -139,6 +150,11 @@ class EditFinder:
                 raise Unmatched(
                     f"{pairs[0][0].name} has your work, and the input no longer has that row. Put "
                     "it back in the input, or delete it here."
+                )
+            if row in in_doubt:
+                raise Unmatched(
+                    f"{pairs[0][0].name} has your work, but saving has rounded the number or the "
+                    "time that told it from another row. Type that cell in full again, as text."
                 )
             if row in corrected:
                 kept = [_as_corrected(*each) for each in pairs]
@@ -170,12 +186,12 @@ class EditFinder:
             identity = identify(row)
             found = _Found(
                 f"Row {number:,} below the header ({plain_text(cell(row, shown))[:60]!r})",
-                identity.whole,
+                identity.rough,
                 [cell(row, at, name) for at, name in zip(answers, layout.answers, strict=True)],
                 "".join(plain_text(cell(row, at)).lower() for at in source),
                 plain_text(cell(row, usd)),
                 not is_blank(cell(row, error)),
-                any(map(str.isalpha, plain_text(cell(row, agreement)))),
+                any(_WORD.search(plain_text(cell(row, at))) for at in (agreement, usd)),
                 [row[at] for at in self._added],
             )
             yield identity, hash_of(map(stored_form, found.answers)), found
@@ -212,13 +228,14 @@ class EditFinder:
     def _needs_a_look(self, found: _Found | None, line: Line | None) -> bool:
         if not (found and line):
             return True
-        if found.whole != line.identity[0]:
+        if found.rough != Identity(*line.identity).rough:
             self._edits.lost = "had changes in the input's columns, which come from the input"
         if found.has_remark or (found.has_error and any(line.answers) and not self._is_replayed):
             self._edits.lost = "had remarks in the run's own columns, and not in one that you added"
         # A guess costs nothing in any run, so its dollars cannot tell two runs apart.
-        self._has_other_guesses |= (found.source, line.state) in ((CLASSIFIER, 0), (MODEL, GUESSED))
-        self._replayed += any(line.answers) and may_be_same_amount(line.usd, found.usd)
+        self._edits.is_from_other_run |= (found.source, line.state) in _OTHER_SOURCES
+        self._same_dollars[is_same := may_be_same_amount(line.usd, found.usd)] += bool(line.usd)
+        self._replayed += any(line.answers) and is_same
         return found.is_persons(line) or found.has_notes or found.differs_from(line)
 
     def _is_corrected(self, group: _Group, is_changed: bool) -> bool:
@@ -226,18 +243,13 @@ class EditFinder:
         if not any(found and found.is_answered for found, _ in group):
             self._edits.emptied += is_changed
             return False
-        is_same_run = all(may_be_same_amount(line.usd, found.usd) for found, line in pairs)
         if self._is_replayed and is_changed:
+            is_same_run = all(may_be_same_amount(line.usd, found.usd) for found, line in pairs)
             is_same_job = 2 * self._replayed >= self._edits.answered
             is_told = is_same_job and is_same_run and not any(line.state for _, line in pairs)
             if not (is_told or any(found.has_error for found, _ in pairs)):
                 self._edits.lost = "had answers that this job did not give"
                 return False
-        elif is_changed and (self._has_other_guesses or not is_same_run):
-            raise FromAnotherRun(
-                f"{pairs[0][0].name} has another answer than the last run wrote, and the "
-                "costs or the sources show that the file is from an earlier run."
-            )
         is_corrected = is_changed or any(found.is_persons(line) for found, line in pairs)
         if not is_corrected and any(found.differs_from(line) for found, line in pairs):
             self._edits.lost = "had answers in another format, which were not taken as corrections"
@@ -252,7 +264,7 @@ class EditFinder:
         then = ((each.identity, 0, each.row) for each in firsts)
         now = ((identify(row), 0, at) for at, row in enumerate(table))
         with temporary_database() as db:
-            pairs = Pairing(db, then, now, SAME_PROMPT).by_right()
+            pairs = Pairing(db, then, now).by_right()
             return {row: at for row, at in pairs if row in rows}
 
 

@@ -1,5 +1,6 @@
 """The file that `--out` names. It is the user's working file, and no run may lose their work."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -12,9 +13,9 @@ from ..errors import JournalError
 from ..tables._labelling import Choice, Labelling, Tally
 from ..tables._rows import CLASSIFIER, LAST_COLUMNS, PERSON, free_names
 from . import written
-from .edits import EditFinder, Edits, FromAnotherRun, Unmatched
+from .edits import EditFinder, Edits, Unmatched
 from .files import FORMATS, check_size, is_same_file, is_workbook, read_table, write_table
-from .files.resaved import plain_text, rough_text
+from .files.resaved import plain_text, rough_text, with_type
 from .files.table import Output, Row, Table
 from .job import Job
 from .progress import say
@@ -24,6 +25,7 @@ from .written import CORRECTED, GUESSED, KNOWN, Layout, Line
 
 _ELSE = "give --out another name, or pass --overwrite to replace it"
 _STATES: dict[str | None, int] = {PERSON: KNOWN, CLASSIFIER: GUESSED}
+_MANY_CHANGES = 3  # So many answers of the run before, and no person is likely to have typed them.
 _ROWS_TO_FIND_AN_ID = 1000
 
 
@@ -119,13 +121,25 @@ class OutputFile:
         """A spreadsheet that was open during the last run saves the output of the run before."""
         if not layouts:
             return self._compare_with_replies(file)
-        try:
-            finder = EditFinder(file, layouts[0])
-            return layouts[0], finder.find(lambda: written.lines_of(layouts[0]), self._job.table)
-        except FromAnotherRun:
-            if len(layouts) == 1:
-                raise
-        return self._compare(file, layouts[1:])
+
+        def since(layout: Layout) -> Edits:
+            return EditFinder(file, layout).find(lambda: written.lines_of(layout), self._job.table)
+
+        newest, *before = layouts
+        edits, older = since(newest), None
+        is_stale = edits.is_from_other_run and edits.changed
+        if before and (is_stale or edits.changed >= _MANY_CHANGES):
+            with contextlib.suppress(Unmatched):
+                older = since(before[0])
+        if older and not older.is_from_other_run:
+            if is_stale and older.changed <= edits.changed:
+                return before[0], older
+            if older.changed <= min(edits.changed - _MANY_CHANGES, edits.changed / 2):
+                older.lost = "had the answers of the run before the last, which are no corrections"
+                return before[0], older
+        if is_stale:
+            raise Unmatched("Its dollars or its sources show that it is from an earlier run.")
+        return newest, edits
 
     def _compare_with_replies(self, file: Table) -> tuple[Layout, Edits]:
         """Release 0.2.0 stored nothing of what it wrote, and asked about each of equal rows."""
@@ -143,13 +157,15 @@ class OutputFile:
                 f"It has corrections in the columns {then.answers}, and this job's answer has "
                 f"{now.answers}."
             )
-        others = set()
-        for at, cells in edits.corrections.items() if labels else ():
-            assert labels
-            text = plain_text(cells.lines[0][0])
-            if (label := labels.named_by(text.removeprefix("'"))) is None:
-                others.add(text)
-            edits.corrections[at] = cells._replace(lines=[[text if label is None else label]])
+        others, kinds = set(), self._job.rows.kinds.values()
+        for at, cells in edits.corrections.items():
+            lines = [list(map(with_type, line, kinds)) for line in cells.lines]
+            if labels:
+                text = plain_text(cells.lines[0][0])
+                if (label := labels.named_by(text.removeprefix("'"))) is None:
+                    others.add(text)
+                lines = [[text if label is None else label]]
+            edits.corrections[at] = cells._replace(lines=lines)
         if labels and others:
             fault = f"has the correction {min(others)!r:.80}, which is not a label."
             if then.labels != now.labels:
@@ -223,7 +239,11 @@ class OutputFile:
         new = list(job.rows.new_columns(has_source, self._edits.added))
         top = list(itertools.islice(job.table, _ROWS_TO_FIND_AN_ID))
         others = [at for at in range(len(inputs)) if at not in job.used.values()]
-        best = max(others, key=lambda at: len({rough_text(row[at]) for row in top}), default=None)
+        best = max(
+            others,
+            key=lambda at: len({rough_text(plain_text(row[at])) for row in top}),
+            default=None,
+        )
         labels = job.rows.labels.values if job.rows.labels else ()
         return Layout(
             inputs,

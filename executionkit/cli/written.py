@@ -58,9 +58,10 @@ class Layout(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """Hashes of all a row's input cells, of those in its prompt, and of its id."""
+    """Hashes of a row's input cells, and of the `rough_text` of all, its prompt's and its id."""
 
-    whole: int
+    exact: int
+    rough: int
     prompt: int
     id: int
 
@@ -109,9 +110,10 @@ def identifier(layout: Layout, columns: Sequence[str]) -> Callable[[Row], Identi
     ids = [layout.inputs.index(layout.id)] if layout.id else []
 
     def identify(row: Row) -> Identity:
-        texts = ["" if at is None else rough_text(row[at]) for at in places]
+        exact = ["" if at is None else plain_text(row[at]) for at in places]
+        texts = list(map(rough_text, exact))
         parts = (hash_of(texts[at] for at in each) for each in (in_prompt, ids))
-        return Identity(hash_of(texts), *parts)
+        return Identity(hash_of(exact), hash_of(texts), *parts)
 
     return identify
 

@@ -12,6 +12,7 @@ from ..errors import LLMError, PatternError
 from ..journal import journal_in
 from ..journal.item_digests import ItemDigests
 from ..journal.items import which_have_records
+from ..journal.spend import total
 from ..patterns._binding import Step
 from ..types import PatternResult
 from ..vendor_batches.records import BatchRecord
@@ -27,7 +28,7 @@ class _NotRecorded(BaseException):
 async def find_recorded(prompts: Iterable[object]) -> AsyncGenerator[int, None]:
     """The index of each prompt that a batch here has had before, with whichever model."""
     session, parent = journal_in(), CONTEXT.get().place.path
-    if not (session and (session.is_resuming or session.store.batches)):
+    if not (session and (total(session.store.spent).confirmed.calls or session.store.batches)):
         return
     in_open_batches = {
         line["path"].removeprefix(parent).split("/")[1]

@@ -231,6 +231,102 @@ def test_a_file_that_was_saved_in_another_format_is_an_output_too(run):
     assert list(pd.read_excel("out.xlsx")["source"]) == ["model"] * 3 + ["person", "model"]
 
 
+def label_lines(run, *lines):
+    Path("in.csv").write_text("\n".join(["id,text", *lines]))
+    run()
+    return read_csv()
+
+
+@pytest.mark.parametrize(
+    "ids", [[1700000000001, 1700000000002], ["2024-01-01 09:00:10", "2024-01-01 09:00:50"]]
+)
+def test_rows_that_differ_in_a_last_digit_keep_their_own_work_when_sorted(run, ids):
+    first, second = label_lines(run, *(f"{each},card" for each in ids))
+    save([second | {"answer": "other"}, first])
+    run()
+    assert column("answer") == ["card", "other"]
+
+
+def test_work_on_a_row_whose_id_was_rounded_needs_its_place(run, vendor):
+    rows = label_lines(run, "1700000000001,card", "1700000000002,card", "7,refund")
+    first, second, last = [*(row | {"id": "1.7E+12"} for row in rows[:2]), rows[2]]
+    save([last, first, second | {"answer": "other"}])
+    assert_left_alone(run, vendor, "rounded the number")
+    save([first, second | {"answer": "other"}, last])
+    run()
+    assert column("answer") == ["card", "other", "refund"]
+
+
+def test_equal_rows_keep_one_correction_when_they_are_sorted(run):
+    label_lines(run, ",card", ",card")
+    edit(0, answer="other")
+    run()
+    save(read_csv()[::-1])
+    run()
+    assert (column("answer"), column("source")) == (["other", "card"], ["person", "model"])
+
+
+def test_an_added_column_may_have_any_name(run):
+    run()
+    edit(0, **{"answer (2)": "b", "text (2)": "t", "source": "mail"})
+    edit(1, answer="card")
+    run()
+    first = read_csv()[0]
+    assert [first[name] for name in ("answer", "source_2", "answer (2)", "text (2)", "source")] == [
+        "card",
+        "model",
+        "b",
+        "t",
+        "mail",
+    ]
+
+
+def test_an_answer_that_fills_several_cells_of_a_workbook_is_no_correction(command, run, vendor):
+    vendor.answer = lambda body: "long " * 8000
+    for _ in range(2):
+        command.run("in.csv", "--out", "out.xlsx", "--max-tokens", 20_000)
+        (book := openpyxl.load_workbook("out.xlsx")).save("out.xlsx")
+    assert [each.value for each in book.active[1]][3:] == [
+        "answer",
+        "answer (2)",
+        "agreement",
+        "usd",
+        "error",
+    ]
+
+
+def test_pasting_one_rows_cells_over_anothers_is_one_correction(run):
+    run("--sample", 1)
+    run()
+    edit(0, answer="refund", usd="0.9999")
+    run()
+    assert column("source") == ["person", "model", "model", "model", "model"]
+
+
+def test_an_old_window_is_told_even_if_the_model_is_free(run, vendor):
+    run("--price", "0,0")
+    in_window, flags = read_csv(), ("--price", "0,0", "--prompt", "New: {text}")
+    vendor.answer = lambda body: "other"
+    run(*flags)
+    in_window[1]["answer"] = "card"
+    save(in_window)
+    run(*flags)
+    assert (column("answer"), copies()) == (["other", "card", *["other"] * 3], ["out.old-1.csv"])
+
+
+def test_a_corrected_row_keeps_its_types(run, vendor):
+    value = {"count": 3, "is_new": True, "tags": ["a"], "code": "12"}
+    kinds = {"count": "integer", "is_new": "boolean", "tags": "array", "code": "string"}
+    fields = {name: {"type": kind} for name, kind in kinds.items()}
+    Path("s.json").write_text(json.dumps({"type": "object", "properties": fields}))
+    vendor.answer = lambda body: json.dumps(value)
+    run("--schema", "s.json")
+    edit(0, count="4", is_new="TRUE")
+    run("--schema", "s.json", "--out", "out.jsonl")
+    first = json.loads(Path("out.jsonl").read_text().splitlines()[0])
+    assert {name: first[name] for name in value} == value | {"count": 4}
+
+
 def test_work_follows_its_row_when_the_input_is_sorted_and_another_column_changes(run):
     run()
     edit(2, answer="other", note="mine")

@@ -29,7 +29,7 @@ def one_row(command, vendor):
         ("l.csv", 'card,"A card, lost or not"\nrefund,Money back'),
         (
             "l.csv",
-            "\ufeffAbsicht;Bedeutung;Zahl\r\n"
+            "\ufeffTopic;About;Count\r\n"
             "card;A card, lost or not;1\r\nrefund;Money back;2\r\n;;\r\n",
         ),
         (
@@ -88,6 +88,7 @@ def test_a_list_in_a_file_is_the_same_job_as_on_the_command_line(command, vendor
         ("l.csv", b"card,A card\n,A map\n", "no label"),
         ("l.json", b'[{"label": "card"}]', "should look like"),
         ("l.csv", b"id,label\n1,card\n2,refund\n", "Move the column 'label'"),
+        ("l.csv", b"spam,Junk\ncard,A card\n", "may be a header"),
         ("l.json", b"{", "as JSON"),
     ],
 )

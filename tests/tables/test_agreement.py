@@ -152,6 +152,14 @@ async def test_after_the_table_grows_no_paid_answer_is_guessed_or_paid_for_again
     assert model.call_count == grown.metadata["asked"] < 600
 
 
+async def test_an_answer_from_earlier_in_the_same_scope_is_not_guessed(journal):
+    with journal():
+        sample = await label(truth := messages(), agreement=None, sample=200, seed=7)
+        done = await label(truth)
+    guessed = {row["text"] for row in done.value if row["source"] == "classifier"}
+    assert (bool(guessed), guessed & set(column(sample.value, "text"))) == (True, set())
+
+
 async def test_a_run_that_the_cap_stops_has_no_guess_and_goes_on_with_the_same_audit(journal):
     whole = await label(truth := messages(noise=0.08))
     model, needed = model_of(truth), whole.metadata["asked"]

@@ -14,7 +14,8 @@ from .header import extent, plain_name
 from .text import as_text
 
 _MOST_BYTES = 10_000_000
-_TABLES = (".xlsx", ".xlsm", ".parquet", ".jsonl", ".ndjson")
+_ALWAYS_NAMED = (".parquet", ".jsonl", ".ndjson")
+_TABLES = (".xlsx", ".xlsm", *_ALWAYS_NAMED)
 _LABEL_HEADING = re.compile(r"(?:label|intent|categor(?:y|ie)|classe?|topic)s?(?:[ _]names?)?")
 _MEANING_HEADING = re.compile(
     r"(?:\w+[ _])?(?:desc|description|definition|example|meaning)s?|what it means"
@@ -51,7 +52,8 @@ def read_labels(path: Path, flag: str) -> dict[str, str | None]:
             f"its second. Move the column {named[0]!r} there."
         )
     pairs = [(*row[margin:], "")[:2] for row in rows]
-    header = pairs.pop(0) if top and _is_header(pairs) else ()
+    is_named = path.suffix.lower() in _ALWAYS_NAMED
+    header = pairs.pop(0) if top and (is_named or _is_header(pairs, f"{flag} {path}")) else ()
     labels: dict[str, str | None] = {}
     for name, meaning in pairs:
         if not name or labels.setdefault(name, meaning or None) != (meaning or None):
@@ -121,16 +123,16 @@ def _read_delimited(text: str, where: str) -> list[list[Any]]:
     return rows
 
 
-def _is_header(pairs: list[tuple[str, ...]]) -> bool:
-    """Whether the first row names the columns. In any language, a description has several words."""
+def _is_header(pairs: list[tuple[str, ...]], where: str) -> bool:
+    """Whether the first row names the columns. Raises if that cannot be told."""
     name, meaning = map(plain_name, pairs[0])
-    others = [each for _, each in pairs[1:] if each]
-    is_one_word = len(meaning.split()) == 1 and 2 * sum(" " in each for each in others) > len(
-        others
-    )
     is_short = len(meaning.split()) <= 1
-    return bool(
-        is_one_word
-        or _MEANING_HEADING.fullmatch(meaning)
-        or (is_short and _LABEL_HEADING.fullmatch(name))
-    )
+    if _MEANING_HEADING.fullmatch(meaning) or (is_short and _LABEL_HEADING.fullmatch(name)):
+        return True
+    others = [each for _, each in pairs[1:] if each]
+    if meaning and is_short and 2 * sum(" " in each for each in others) > len(others):
+        raise BadInput(
+            f"The first row of {where} is {', '.join(pairs[0])}, which may be a header or a label. "
+            "Give the file the header label,description."
+        )
+    return False

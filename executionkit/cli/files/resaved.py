@@ -2,14 +2,16 @@
 
 import contextlib
 import datetime
+import json
 import re
 import warnings
 from decimal import Decimal
+from typing import Any, get_origin
 
 from .text import as_text
 
 _COMPARED = 10_000  # Characters. A spreadsheet cuts a long text.
-_DATE = re.compile(r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T]\d.{,30})?")
+_DATE = re.compile(r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T](\d\d?):(\d\d).{,30})?")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _RANGE = re.compile(r"\d{1,4}[-/]\d{1,4}")
 _AROUND_NUMBER = re.compile(r"[\s$\xa3\xa5\u20a0-\u20c0%]")
@@ -23,11 +25,12 @@ def plain_text(cell: object) -> str:
     return text.lower() if text in ("TRUE", "True", "FALSE", "False") else text
 
 
-def rough_text(cell: object) -> str:
-    """A form that saving seldom changes. It serves to find a row, and not to compare answers."""
-    text = plain_text(cell)[:_COMPARED]
+def rough_text(text: str) -> str:
+    """A form of `plain_text` that saving seldom changes. It is too rough to compare answers."""
+    text = text[:_COMPARED]
     if found := _DATE.fullmatch(text):
-        return str(sorted(int(each) % 100 for each in found.groups()))
+        *day, hour, minute = (int(each or 0) for each in found.groups())
+        return f"{sorted(each % 100 for each in day)} {hour % 12}:{minute}"
     if len(text) < 40 and _NUMBER.fullmatch(text):
         number = float(text)
         digits = 6 if abs(number) >= 1e11 else 11 if number.is_integer() else 8
@@ -84,3 +87,15 @@ def _date(text: str, day_first: bool) -> datetime.datetime | None:
     with contextlib.suppress(ValueError, OverflowError), warnings.catch_warnings(action="ignore"):
         return parser.parse(text, default=_LEAP_YEAR, dayfirst=day_first)
     return None
+
+
+def with_type(cell: object, kind: Any) -> object:
+    """A cell that was read as text, as a value of its column's type if it spells one."""
+    if kind is str or not isinstance(cell, str):
+        return cell
+    with contextlib.suppress(ValueError, RecursionError):
+        value = json.loads(cell if cell.startswith(("[", "{")) else plain_text(cell))
+        wanted = {float: (int, float), object: (list, dict)}.get(kind, (get_origin(kind) or kind,))
+        if type(value) in wanted:
+            return value
+    return cell

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..._request import openai_fields
 from ...engine.provider_info import read_providers
 from ...journal.format import digest
 from ...patterns.batch._runner import each_provider
@@ -53,13 +54,15 @@ class Learner:
         target = Target(self._agreement, labelling.choice.confidence)
         # Corrections are left out: they only take the place of labels, so the audit still holds.
         about = [self._keys_digest, self._labels.instruction, labelling.job.votes, *target[:2]]
-        job = digest([*about, asker.run._system, [each.name for each in models]])
+        how = [asker.run._system, asker.run._temperature, openai_fields(asker.run.settings)]
+        job = digest([*about, *how, [each.name for each in models]])
         if (frozen := await _stored.load(job)) is None:
             is_batched = any(each.is_batched for each in models)
             frozen = await self._freeze(
                 target._replace(most_rounds=_BATCHED_ROUNDS if is_batched else None)
             )
-            _stored.store(job, frozen)
+            if len(frozen.audit):  # Otherwise a later run may try again, if its rows fail less.
+                _stored.store(job, frozen)
         order = self._rows[frozen.order]
         await self._ask(order[frozen.audit], "Audit")
         answers = self._answers(order[frozen.audit])
