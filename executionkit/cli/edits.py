@@ -44,7 +44,7 @@ class Edits:
         added: The names of the added columns.
         notes: The cells of those columns, for each line that has any, after a hash of its answer.
         answered: How many of the file's rows have an answer.
-        emptied: How many answers were deleted. Those rows get the model's answer again.
+        emptied: The rows whose answer was deleted. They get the model's answer again.
         lost: What the file has that the next output will not, in words that follow its name.
         changed: How many rows have another answer than was written.
         is_from_other_run: Whether its dollars or sources show that another run wrote it.
@@ -54,7 +54,7 @@ class Edits:
     added: list[str] = field(default_factory=list)
     notes: dict[int, list[tuple[int, Row]]] = field(default_factory=dict)
     answered: int = 0
-    emptied: int = 0
+    emptied: list[int] = field(default_factory=list)
     lost: str | None = None
     changed: int = 0
     is_from_other_run: bool = False
@@ -143,7 +143,9 @@ class EditFinder:
             row for row, each in groups.items() if self._is_corrected(each, row in changed)
         }
         noted = {row for row, each in groups.items() if any(f and f.has_notes for f, _ in each)}
-        places = self._places_today(corrected | noted, lines(), table)
+        emptied = {row for row in changed if not any(f and f.is_answered for f, _ in groups[row])}
+        places = self._places_today(corrected | noted | emptied, lines(), table)
+        self._edits.emptied = [places[row] for row in emptied & places.keys()]
         for row in sorted(corrected | noted):
             pairs = [(found, line) for found, line in groups[row] if found]
             if row not in places:
@@ -241,7 +243,6 @@ class EditFinder:
     def _is_corrected(self, group: _Group, is_changed: bool) -> bool:
         pairs = [(found, line) for found, line in group if found and line]
         if not any(found and found.is_answered for found, _ in group):
-            self._edits.emptied += is_changed
             return False
         if self._is_replayed and is_changed:
             is_same_run = all(may_be_same_amount(line.usd, found.usd) for found, line in pairs)

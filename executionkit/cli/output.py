@@ -69,7 +69,7 @@ class OutputFile:
                 raise
         self._edits = edits
         self._job.labelling.corrections = edits.corrections
-        self._job.labelling.also_kept = edits.notes
+        self._job.labelling.also_kept, self._job.labelling.doubted = edits.notes, edits.emptied
         kept = [count(len(edits.corrections), "correction")] * bool(edits.corrections)
         kept += [f"the column {name!r}" for name in edits.added]
         if kept:
@@ -77,7 +77,7 @@ class OutputFile:
         for other in self._edited_siblings(path):
             say(f"{other} is newer, and its edits are not read. To keep those, make it --out.")
         if edits.emptied:
-            say(f"{path} has {count(edits.emptied, 'emptied answer')}, which will be filled again.")
+            say(f"{path} has {count(len(edits.emptied), 'emptied answer')} to fill again.")
 
     def _edited_siblings(self, path: Path) -> Iterator[Path]:
         """The same output in other formats, if a person has worked on them since."""
@@ -190,7 +190,9 @@ class OutputFile:
         if is_cut_short and before > done:
             say(
                 f"{path} has {count(before, 'answered row')}, which is more than this run has, so "
-                "it was left as it is. To have this run's rows instead, move it away and run again."
+                "it was left as it is."
+                + " To have this run's rows instead, move it away and run again."
+                * (not (self._edits.corrections or self._edits.added))
             )
         elif tally.unfinished and not done and path.exists():
             say(f"No row was answered, so {path} was left as it is.")

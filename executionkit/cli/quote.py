@@ -34,8 +34,11 @@ def quote_job(flags: Flags) -> None:
             if flags.usd and flags.usd.usd is not None and (quote.usd or 0) > flags.usd.usd:
                 say(f"That is over --usd, so a run would stop at {dollars(flags.usd.usd)}.")
             if quote.usd:
-                earlier = (cap.usage.usd or 0) - (result.cost.usd or 0)  # The cap counts this too.
-                say(_advise_on_cap(job, prompts, (quote.high or quote.usd) + max(earlier, 0)))
+                # The cap also counts what the journal has paid for other jobs.
+                job.ask(job.labelling.replay)
+                paid = sum(Decimal(repr(cells.usd or 0)) for _, cells in job.labelling.rows())
+                others = max((cap.usage.usd or Decimal(0)) - paid, Decimal(0)) if flags.out else 0
+                say(_advise_on_cap(job, prompts, (quote.high or quote.usd) + others))
             if not flags.out:
                 say("With no --out, the pilot was not kept, and a run pays for those rows again.")
         finally:

@@ -42,6 +42,7 @@ _PHRASES = {
     r"Raise max_retries, simplify the schema,": "Simplify --schema,",
     r"^(votes|known|explode|agreement|confidence) (must|gives|names|needs|is)": r"--\1 \2",
     r"needs labels,": "needs --labels or --labels-file,",
+    r"that of agreement": "that of --agreement",
     r"go with sample": "go with --sample",
     r"it needs schema too": "it needs --schema too",
     r"pass a schema, or a key from executionkit.answers that reads it": "pass --labels or --schema",

@@ -49,6 +49,8 @@ class Choice(NamedTuple):
         check_int("sample", self.sample, optional=True)
         check_int("seed", self.seed, 0)
         if self.agreement is None:
+            if self.confidence != Choice().confidence:
+                raise ValueError("confidence is that of agreement, which is not given.")
             return
         for name, share in ("agreement", self.agreement), ("confidence", self.confidence):
             check_number(name, share)
@@ -99,6 +101,7 @@ class Labelling:
     Attributes:
         corrections: What a person gave, by the row's position. These rows are not asked.
         also_kept: The positions of rows that are in the result even if they are not in the sample.
+        doubted: The positions of rows that a person wants the model itself to answer.
         keys: If rows are to be drawn, a random number for each.
         groups: Each row's group, or -1 if it has no prompt.
         skipped: How many rows cannot be sent.
@@ -118,6 +121,8 @@ class Labelling:
         self.job, self.choice, self.read_rows = job, choice, read_rows
         self.corrections: Mapping[int, Cells] = {}
         self.also_kept: Iterable[int] = ()
+        self.doubted: Iterable[int] = ()
+        self._known_examples: dict[int, Cells] = {}
         self._cells, self.groups, self.keys = new_store(), array("i"), array("Q")
         self._known: Counter[Hashable] = Counter()
         self._sample: set[int] | None = None
@@ -140,6 +145,9 @@ class Labelling:
         is_drawn = learns or self.choice.sample is not None
         for at, row in enumerate(self.read_rows()):
             group, digest, number = at, b"", 0
+            if learns and isinstance(row, Cells) and row.prompt:
+                # It keeps its key, so that the job is the same one after a row becomes known.
+                self._known_examples[at], row = row, row.prompt
             if isinstance(row, Cells):
                 group, self._cells[at] = _NO_GROUP, row
                 self._known.update([row.lines[0][0]] if row.lines and self.job.labels else ())
@@ -163,10 +171,16 @@ class Labelling:
         """Whether the result has every row."""
         return self._sample is None
 
+    @property
+    def given(self) -> Mapping[int, Cells]:
+        """A person's cells, for the rows that also have a group."""
+        return {**self._known_examples, **self.corrections}
+
     def open_rows(self) -> Iterator[int]:
         """The positions of the rows whose answer is to come from a model."""
         rows = range(len(self.groups)) if self._sample is None else sorted(self._sample)
-        return (at for at in rows if self.groups[at] != _NO_GROUP and at not in self.corrections)
+        given = self.given
+        return (at for at in rows if self.groups[at] != _NO_GROUP and at not in given)
 
     def prompts(self, rows: Iterable[int] | None = None) -> "Prompts":
         """What must be sent to answer these rows, or all open ones."""
@@ -234,12 +248,12 @@ class Labelling:
 
     def rows(self) -> Iterator[tuple[int, Cells]]:
         """The position and the new cells of each row of the result."""
-        is_counted = bytearray(len(self.groups))
+        is_counted, given = bytearray(len(self.groups)), self.given
         kept = {*(self._sample or ()), *self.corrections, *self.also_kept}
         for at in range(len(self.groups)) if self._sample is None else sorted(kept):
             group = self.groups[at]
             own = at if group == _NO_GROUP else group
-            cells = self.corrections.get(at) or (
+            cells = given.get(at) or (
                 self._cells.get(at, None) if group == _NO_GROUP else self.answer_to(at)
             )
             cells = cells or (self.guesses[at] if self.guesses else None) or _UNFINISHED
@@ -287,10 +301,11 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.groups)
 
-    def __iter__(self) -> Iterator[RowPrompt]:
+    def __iter__(self) -> Iterator[Any]:
         rows = enumerate(self._read_rows())
         for group in self.groups:
-            yield next(row for at, row in rows if at == group)
+            row = next(row for at, row in rows if at == group)
+            yield row.prompt if isinstance(row, Cells) else row
 
 
 def _digest(prompt: RowPrompt) -> bytes:

@@ -34,6 +34,15 @@ def test_it_ends_with_the_saving_and_a_rerun_with_corrections_pays_nothing(comma
     assert (column("source").count("person"), len(vendor.billed)) == (2, paid)
 
 
+def test_an_emptied_guess_goes_to_the_model(command, vendor):
+    command.run("in.csv", *FLAGS)
+    paid, at = len(vendor.billed), column("source").index("classifier")
+    edit(at, answer="")
+    for _ in range(2):
+        command.run("in.csv", *FLAGS)
+        assert (column("source")[at], len(vendor.billed)) == ("model", paid + 1)
+
+
 def test_a_run_without_it_pays_only_for_the_guessed_rows(command, vendor):
     command.run("in.csv", *FLAGS)
     command.run("in.csv", *FLAGS[:2])

@@ -155,6 +155,14 @@ def test_after_a_sample_only_a_changed_job_is_warned_of(command, name, system):
     assert ("match none" in command.run("in.csv", *system, name=name).stderr) == bool(system)
 
 
+def test_the_cap_that_a_quote_advises_does_not_count_this_jobs_own_rows_twice(command):
+    write_rows(200)
+    before = command.run("in.csv", "--max-tokens", 10, name="quote").stderr
+    command.run("in.csv", "--max-tokens", 10)
+    after = command.run("in.csv", "--max-tokens", 10, name="quote").stderr
+    assert before.splitlines()[-1] == after.splitlines()[-1] != ""
+
+
 def test_a_sample_ends_with_intervals_and_the_whole_run_does_not_pay_for_it_again(command, vendor):
     write_rows(40)
     said = command.run("in.csv", "--labels", "card,other", "--sample", 10).stdout

@@ -152,6 +152,22 @@ async def test_after_the_table_grows_no_paid_answer_is_guessed_or_paid_for_again
     assert model.call_count == grown.metadata["asked"] < 600
 
 
+async def test_making_rows_known_pays_nothing_and_dropping_many_learns_again(journal):
+    model = model_of(truth := messages(900))
+
+    async def calls_with_known(count):
+        table = [{"text": t, "mine": truth[t] * (at < count)} for at, t in enumerate(truth)]
+        before = model.call_count
+        with journal():
+            result = await label(truth, model, table, known="mine")
+        assert column(result.value, "source").count("person") == count
+        return model.call_count - before
+
+    assert await calls_with_known(500) > 0
+    assert await calls_with_known(530) == 0
+    assert await calls_with_known(0) < 200
+
+
 async def test_an_answer_from_earlier_in_the_same_scope_is_not_guessed(journal):
     with journal():
         sample = await label(truth := messages(), agreement=None, sample=200, seed=7)
@@ -227,6 +243,7 @@ async def test_progress_shows_each_round_and_the_summary(capsys):
         ({"labels": None}, "needs labels"),
         ({"sample": 5}, "whole table"),
         ({"agreement": 95}, "such as 0.95"),
+        ({"agreement": None, "confidence": 0.9}, "not given"),
         ({"confidence": 1}, "confidence must"),
         ({"table": rows("a", ek.Image(files.picture()))}, "only for text"),
     ],

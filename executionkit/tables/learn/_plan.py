@@ -9,6 +9,7 @@ import numpy as np
 from ._audit import allowance, find_cut
 from ._training import FAILED, NOT_ASKED, Indexes, Sentences, Table, Trainer
 
+_NONE = np.zeros(0, np.intp)
 _FIRST_ROWS = 60, 1000  # The fewest and the most.
 
 
@@ -26,12 +27,17 @@ class Frozen(NamedTuple):
         guesses: Its label for each of those.
         audit: The places in `order` that are drawn, sorted.
         allowed: How many labels may be wrong.
+        given: The rows that had a person's label.
     """
 
     order: Indexes
     guesses: Indexes
     audit: Indexes
     allowed: int
+    given: Indexes = _NONE
+
+
+NOTHING_GUESSED = Frozen(_NONE, _NONE, _NONE, 0)
 
 
 async def freeze(table: Table, text_of: Indexes, sentences: Sentences, target: Target) -> Frozen:
@@ -46,7 +52,7 @@ async def freeze(table: Table, text_of: Indexes, sentences: Sentences, target: T
         return allowance(rows, target.agreement, counts.max() / counts.sum() if counts.any() else 1)
 
     if not allowed() or NOT_ASKED not in table.answers:
-        return Frozen(text_of[:0], text_of[:0], text_of[:0], 0)
+        return NOTHING_GUESSED
     trainer = Trainer(table, first, sentences, allowed(), target.confidence)
     await trainer.train(target.most_rounds)
     labels, margins = await trainer.guess()

@@ -5,7 +5,6 @@ audit. Drawing new audits until one went well would break the guarantee.
 """
 
 import base64
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from ...journal import journal_in
 from ._plan import Frozen
 
 VERSION = 1
-_ARRAYS = "order", "guesses", "audit"
+_ARRAYS = "order", "guesses", "audit", "given"
 
 
 async def load(job: str) -> Frozen | None:
@@ -24,8 +23,8 @@ async def load(job: str) -> Frozen | None:
         return None
     if note["version"] > VERSION:
         raise JournalError("A newer release of executionkit began this job. Upgrade to go on.")
-    arrays: Any = [np.frombuffer(base64.b64decode(note[each]), "<i4") for each in _ARRAYS]
-    return Frozen(arrays[0], arrays[1], arrays[2], note["allowed"])
+    arrays = {each: np.frombuffer(base64.b64decode(note[each]), "<i4") for each in _ARRAYS}
+    return Frozen(allowed=note["allowed"], **arrays)
 
 
 def store(job: str, frozen: Frozen) -> None:

@@ -34,8 +34,8 @@ class Summary(Frozen):
         rows = self.asked + self.guessed
         if not self.guessed:
             return (
-                f"The model labelled all {rows:,} rows. The table is too small, or too hard for a "
-                "classifier, so nothing was saved."
+                f"The model labelled all {rows:,} rows, so nothing was saved. A classifier cannot "
+                "help with a table that is small, very hard, or already paid for."
             )
         saved = f", which saved about {format_usd(self.usd_saved)}" if self.usd_saved else ""
         wrong = sum(count for *_, count in self.disagreements)

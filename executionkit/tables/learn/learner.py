@@ -13,12 +13,13 @@ from ...patterns.batch._runner import each_provider
 from .._labelling import Asker, Labelling
 from .._rows import CLASSIFIER, MODEL, Cells
 from . import _stored
-from ._plan import Frozen, Target, cut_of, freeze
+from ._plan import NOTHING_GUESSED, Frozen, Target, cut_of, freeze
 from ._sentences import SentenceModel
 from ._summary import Summary
 from ._training import FAILED, NOT_ASKED, Indexes, Table
 
 _LEAST_TEXTS = 200  # With fewer, the first sample and the audit would be most of the table.
+_MOST_REOPENED = 100  # If more rows have lost a person's label, it pays to learn again.
 _BATCHED_ROUNDS = 2  # With the first sample, the audit and the rest, that makes five.
 _START, _END = 1500, 500  # The classifier reads this many characters at each end of a long row.
 
@@ -46,17 +47,23 @@ class Learner:
     async def run(self, asker: Asker) -> None:
         """The guesses count only at the very end, so a run that stops has none."""
         labelling, self._asker = self._labelling, asker
+        if callable(bar := asker.options.progress):  # One round does not show the job's cost.
+            options = asker.options._replace(
+                progress=lambda n, words: bar(n, lambda _: words(None))
+            )
+            self._asker = asker._replace(options=options)
         if self._sentences is None:
             await labelling.run(asker)
             return
         await labelling.replay(asker)
         models = [info for each in each_provider(asker.provider) for info in read_providers(each)]
         target = Target(self._agreement, labelling.choice.confidence)
-        # Corrections are left out: they only take the place of labels, so the audit still holds.
+        # A person's labels are left out. They only replace others, so the audit still holds.
         about = [self._keys_digest, self._labels.instruction, labelling.job.votes, *target[:2]]
         how = [asker.run._system, asker.run._temperature, openai_fields(asker.run.settings)]
         job = digest([*about, *how, [each.name for each in models]])
-        if (frozen := await _stored.load(job)) is None:
+        frozen, is_open = await _stored.load(job), self._is_open()
+        if frozen is None or len(np.intersect1d(frozen.given, is_open)) > _MOST_REOPENED:
             is_batched = any(each.is_batched for each in models)
             frozen = await self._freeze(
                 target._replace(most_rounds=_BATCHED_ROUNDS if is_batched else None)
@@ -67,7 +74,8 @@ class Learner:
         await self._ask(order[frozen.audit], "Audit")
         answers = self._answers(order[frozen.audit])
         cut = cut_of(frozen, answers, target.confidence)
-        await self._ask(np.setdiff1d(self._rows[self._is_open()], order[:cut]), "The hard rows")
+        rest = np.setdiff1d(self._rows[is_open], np.setdiff1d(order[:cut], list(labelling.doubted)))
+        await self._ask(rest, "The hard rows")
         inside = frozen.audit < cut
         guesses = frozen.guesses[frozen.audit[inside]]
         self._audited.update(zip(guesses.tolist(), answers[inside].tolist(), strict=True))
@@ -79,8 +87,8 @@ class Learner:
         labelling.guesses, labelling.allowed = by_row.tolist(), frozen.allowed
 
     def _is_open(self) -> Indexes:
-        """The places in the random order of the rows that no person has corrected."""
-        return np.flatnonzero(~np.isin(self._rows, list(self._labelling.corrections)))
+        """The places in the random order of the rows that no person has labelled."""
+        return np.flatnonzero(~np.isin(self._rows, list(self._labelling.given)))
 
     async def _freeze(self, target: Target) -> Frozen:
         assert self._sentences
@@ -90,6 +98,8 @@ class Learner:
         )
         by_key = np.argsort(firsts)
         groups, text_of = groups[by_key], np.argsort(by_key)[text_of]
+        if len(groups) < _LEAST_TEXTS:
+            return NOTHING_GUESSED
         texts, taught = self._read_texts()
         answers = self._answers(groups)
 
@@ -102,18 +112,19 @@ class Learner:
             [texts[at] for at in groups], counts, answers, labels, ask, taught, self._report
         )
         frozen = await freeze(table, text_of, self._sentences, target)
-        return frozen._replace(order=places[frozen.order])
+        return frozen._replace(
+            order=places[frozen.order], given=np.setdiff1d(np.arange(len(self._rows)), places)
+        )
 
     def _read_texts(self) -> tuple[list[str], list[tuple[str, int]]]:
         """Each row's text, and the examples that labels, known rows and corrections give."""
-        labelling, texts, examples = self._labelling, [], []
+        labelling, given, texts, examples = self._labelling, self._labelling.given, [], []
         for at, row in enumerate(labelling.read_rows()):
             prompt = row.prompt if isinstance(row, Cells) else row
             text = labelling.job.template.cells_in(prompt) if isinstance(prompt, str) else ""
             texts.append(text if len(text) <= _START + _END else f"{text[:_START]} {text[-_END:]}")
-            given = labelling.corrections.get(at) or row
-            if text.strip() and isinstance(given, Cells) and given.lines[0][0] in self._numbers:
-                examples.append((texts[-1], self._numbers[given.lines[0][0]]))
+            if at in given and text.strip() and (label := given[at].lines[0][0]) in self._numbers:
+                examples.append((texts[-1], self._numbers[label]))
         named = [(text.replace("_", " "), n) for n, text in enumerate(self._labels.in_words)]
         return texts, named + sorted(
             examples, key=digest
@@ -121,10 +132,8 @@ class Learner:
 
     async def _ask(self, rows: Indexes, name: str) -> None:
         if prompts := self._labelling.prompts(rows.tolist()):
-            self._report(
-                f"{name}: asking about {len(prompts):,} rows. So far the model has answered "
-                f"{self._labelling.answered:,} of {len(self._rows):,}."
-            )
+            so_far = self._labelling.answered
+            self._report(f"{name}: asking about {len(prompts):,} rows, after {so_far:,} so far.")
             await self._labelling.ask(self._asker, prompts)
 
     def _answers(self, rows: Indexes) -> Indexes:
