@@ -131,9 +131,8 @@ class Labelling:
         self._group_rows(new_store())
         self._is_answered = bytearray(len(self.groups))
         if choice.sample:
-            self._sample = set(
-                heapq.nsmallest(choice.sample, self.open_rows(), self.keys.__getitem__)
-            )
+            drawn = heapq.nsmallest(choice.sample, self.open_rows(), self.keys.__getitem__)
+            self._sample = set(drawn)
 
     def _group_rows(self, seen: Store) -> None:
         """A row's key is a hash of its prompt and of its number among equal ones.
@@ -155,8 +154,7 @@ class Labelling:
             elif learns and not isinstance(row, str):
                 raise ValueError(
                     "agreement is only for text, and a row has an image or a document. Ask about "
-                    "every row, or "
-                    "take that column out of the template."
+                    "every row, or take that column out of the template."
                 )
             elif is_merged or is_drawn:
                 first, number = seen.get(digest := _digest(row), (at, 0))
@@ -187,9 +185,8 @@ class Labelling:
         is_wanted = bytearray(len(self.groups))
         for at in self.open_rows() if rows is None else rows:
             is_wanted[self.groups[at]] = not self._is_answered[self.groups[at]]
-        return Prompts(
-            array("i", (at for at, each in enumerate(is_wanted) if each)), self.read_rows
-        )
+        groups = array("i", (at for at, each in enumerate(is_wanted) if each))
+        return Prompts(groups, self.read_rows)
 
     async def ask(self, asker: Asker, prompts: "Prompts") -> None:
         async def keep(outcome: Outcome[Any]) -> None:
@@ -209,11 +206,8 @@ class Labelling:
 
     async def check_journal(self, asker: Asker) -> None:
         """A journal warns if a run's first requests are all new, as they are after a sample."""
-        if (
-            (session := journal_in())
-            and session.unmatched is not None
-            and not session.store.batches
-        ):
+        session = journal_in()
+        if session and session.unmatched is not None and not session.store.batches:
             await self.replay(asker, most=1)
 
     async def replay(self, asker: Asker, most: int | None = None) -> None:
@@ -264,9 +258,8 @@ class Labelling:
 
     def tally(self) -> Tally:
         kinds, sources = Counter[str](), Counter[str]()
-        labels = Counter[Hashable](
-            dict.fromkeys(self.job.labels.values if self.job.labels else (), 0)
-        )
+        choices = self.job.labels.values if self.job.labels else ()
+        labels = Counter[Hashable](dict.fromkeys(choices, 0))
         drawn = labels.copy()
         for at, cells in self.rows():
             is_drawn = self._sample is None or at in self._sample
@@ -282,9 +275,8 @@ class Labelling:
         if self._sample is None:
             shares = shares_of(labels, {}, labels.total(), labels.total())
             if wrong := min(self.allowed, sources[CLASSIFIER]):
-                shares = {
-                    label: each.widened(wrong / labels.total()) for label, each in shares.items()
-                }
+                by = wrong / labels.total()
+                shares = {label: each.widened(by) for label, each in shares.items()}
         else:
             among = len(self.groups) - self.groups.count(_NO_GROUP)
             shares = shares_of(drawn, self._known, len(self._sample), among)

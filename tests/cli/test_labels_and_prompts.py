@@ -89,6 +89,8 @@ def test_a_list_in_a_file_is_the_same_job_as_on_the_command_line(command, vendor
         ("l.json", b'[{"label": "card"}]', "should look like"),
         ("l.csv", b"id,label\n1,card\n2,refund\n", "Move the column 'label'"),
         ("l.csv", b"spam,Junk\ncard,A card\n", "may be a header"),
+        ("l.csv", b"Our labels\nlabel,description\na,A\nb,B\n", "Delete any title"),
+        ("l.txt", b"```\na\nb\n```\n", "code fence"),
         ("l.json", b"{", "as JSON"),
     ],
 )

@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from ..progress import say
 from ..status import BadInput
@@ -41,7 +42,9 @@ def read_instructions(path: Path, flag: str) -> str:
 
 def read_labels(path: Path, flag: str) -> dict[str, str | None]:
     """Each label, with its description if it has one."""
-    rows = [[as_text(cell).strip() for cell in row] for row in _read_rows(path, flag)]
+    rows = [
+        [normalize("NFC", as_text(cell)).strip() for cell in row] for row in _read_rows(path, flag)
+    ]
     rows = [row for row in rows if any(row)]
     margin = min((next(at for at, cell in enumerate(row) if cell) for row in rows), default=0)
     top = rows[0][margin:] if rows and path.suffix.lower() != ".json" else []
@@ -56,6 +59,14 @@ def read_labels(path: Path, flag: str) -> dict[str, str | None]:
     header = pairs.pop(0) if top and (is_named or _is_header(pairs, f"{flag} {path}")) else ()
     labels: dict[str, str | None] = {}
     for name, meaning in pairs:
+        is_heading = _LABEL_HEADING.fullmatch(plain_name(name))
+        if name.startswith("```") or (
+            is_heading and _MEANING_HEADING.fullmatch(plain_name(meaning))
+        ):
+            raise BadInput(
+                f"{flag} {path} would have the label {name!r}. Delete any title, note or code "
+                "fence, so that it has only the labels, below at most one header."
+            )
         if not name or labels.setdefault(name, meaning or None) != (meaning or None):
             fault = f"describes {name!r} twice" if name else f"has {meaning!r:.80} with no label"
             raise BadInput(f"{flag} {path} {fault}. Give each label one row, in the first column.")

@@ -9,6 +9,7 @@ import numpy as np
 from ..._request import openai_fields
 from ...engine.provider_info import read_providers
 from ...journal.format import digest
+from ...patterns.batch._progress import Progress
 from ...patterns.batch._runner import each_provider
 from .._labelling import Asker, Labelling
 from .._rows import CLASSIFIER, MODEL, Cells
@@ -46,53 +47,51 @@ class Learner:
 
     async def run(self, asker: Asker) -> None:
         """The guesses count only at the very end, so a run that stops has none."""
-        labelling, self._asker = self._labelling, asker
-        if callable(bar := asker.options.progress):  # One round does not show the job's cost.
-            options = asker.options._replace(
-                progress=lambda n, words: bar(n, lambda _: words(None))
-            )
-            self._asker = asker._replace(options=options)
+        labelling, self._asker = self._labelling, _without_projection(asker)
         if self._sentences is None:
             await labelling.run(asker)
             return
         await labelling.replay(asker)
-        models = [info for each in each_provider(asker.provider) for info in read_providers(each)]
-        target = Target(self._agreement, labelling.choice.confidence)
-        # A person's labels are left out. They only replace others, so the audit still holds.
-        about = [self._keys_digest, self._labels.instruction, labelling.job.votes, *target[:2]]
-        how = [asker.run._system, asker.run._temperature, openai_fields(asker.run.settings)]
-        job = digest([*about, *how, [each.name for each in models]])
-        frozen, is_open = await _stored.load(job), self._is_open()
-        if frozen is None or len(np.intersect1d(frozen.given, is_open)) > _MOST_REOPENED:
-            is_batched = any(each.is_batched for each in models)
-            frozen = await self._freeze(
-                target._replace(most_rounds=_BATCHED_ROUNDS if is_batched else None)
-            )
-            if len(frozen.audit):  # Otherwise a later run may try again, if its rows fail less.
-                _stored.store(job, frozen)
+        frozen = await self._load_or_freeze()
         order = self._rows[frozen.order]
         await self._ask(order[frozen.audit], "Audit")
         answers = self._answers(order[frozen.audit])
-        cut = cut_of(frozen, answers, target.confidence)
-        rest = np.setdiff1d(self._rows[is_open], np.setdiff1d(order[:cut], list(labelling.doubted)))
-        await self._ask(rest, "The hard rows")
+        cut = cut_of(frozen, answers, labelling.choice.confidence)
+        trusted = np.setdiff1d(order[:cut], list(labelling.doubted))
+        await self._ask(np.setdiff1d(self._rows[self._open_places()], trusted), "The hard rows")
         inside = frozen.audit < cut
         guesses = frozen.guesses[frozen.audit[inside]]
         self._audited.update(zip(guesses.tolist(), answers[inside].tolist(), strict=True))
-        cells = np.empty(len(self._numbers), object)
-        for number, label in enumerate(self._labels.values):
-            cells[number] = Cells([[label]], CLASSIFIER, usd=0.0)
-        by_row = np.full(len(self._groups), None)
-        by_row[order[:cut]] = cells[frozen.guesses[:cut]]
-        labelling.guesses, labelling.allowed = by_row.tolist(), frozen.allowed
+        cells = [Cells([[label]], CLASSIFIER, usd=0.0) for label in self._labels.values]
+        by_row: list[Cells | None] = [None] * len(self._groups)
+        for at, number in zip(order[:cut], frozen.guesses, strict=False):
+            by_row[at] = cells[number]
+        labelling.guesses, labelling.allowed = by_row, frozen.allowed
 
-    def _is_open(self) -> Indexes:
+    async def _load_or_freeze(self) -> Frozen:
+        labelling, run = self._labelling, self._asker.run
+        models = [e for each in each_provider(self._asker.provider) for e in read_providers(each)]
+        rounds = _BATCHED_ROUNDS if any(each.is_batched for each in models) else None
+        target = Target(self._agreement, labelling.choice.confidence, rounds)
+        # A person's labels are left out. They only replace others, so the audit still holds.
+        about = [self._keys_digest, self._labels.instruction, labelling.job.votes, *target[:2]]
+        how = [run._system, run._temperature, openai_fields(run.settings)]
+        job = digest([*about, *how, [each.name for each in models]])
+        frozen = await _stored.load(job)
+        if frozen and len(np.intersect1d(frozen.given, self._open_places())) <= _MOST_REOPENED:
+            return frozen
+        frozen = await self._freeze(target)
+        if len(frozen.audit):  # Otherwise a later run may try again, if its rows fail less.
+            _stored.store(job, frozen)
+        return frozen
+
+    def _open_places(self) -> Indexes:
         """The places in the random order of the rows that no person has labelled."""
         return np.flatnonzero(~np.isin(self._rows, list(self._labelling.given)))
 
     async def _freeze(self, target: Target) -> Frozen:
         assert self._sentences
-        places = self._is_open()
+        places = self._open_places()
         groups, firsts, text_of = np.unique(
             self._groups[self._rows[places]], return_index=True, return_inverse=True
         )
@@ -107,14 +106,11 @@ class Learner:
             await self._ask(groups[some], name)
             answers[some] = self._answers(groups[some])
 
-        counts, labels = np.bincount(text_of), len(self._numbers)
-        table = Table(
-            [texts[at] for at in groups], counts, answers, labels, ask, taught, self._report
-        )
+        texts, counts = [texts[at] for at in groups], np.bincount(text_of)
+        table = Table(texts, counts, answers, len(self._numbers), ask, taught, self._report)
         frozen = await freeze(table, text_of, self._sentences, target)
-        return frozen._replace(
-            order=places[frozen.order], given=np.setdiff1d(np.arange(len(self._rows)), places)
-        )
+        given = np.setdiff1d(np.arange(len(self._rows)), places)
+        return frozen._replace(order=places[frozen.order], given=given)
 
     def _read_texts(self) -> tuple[list[str], list[tuple[str, int]]]:
         """Each row's text, and the examples that labels, known rows and corrections give."""
@@ -126,9 +122,8 @@ class Learner:
             if at in given and text.strip() and (label := given[at].lines[0][0]) in self._numbers:
                 examples.append((texts[-1], self._numbers[label]))
         named = [(text.replace("_", " "), n) for n, text in enumerate(self._labels.in_words)]
-        return texts, named + sorted(
-            examples, key=digest
-        )  # Only so many are used, so not the first.
+        # Only some may be used, and in a sorted table the first would all be alike.
+        return texts, named + sorted(examples, key=digest)
 
     async def _ask(self, rows: Indexes, name: str) -> None:
         if prompts := self._labelling.prompts(rows.tolist()):
@@ -165,3 +160,14 @@ class Learner:
             self._audited.total(),
             tuple((labels[a], labels[b] if b >= 0 else None, count) for (a, b), count in wrong),
         )
+
+
+def _without_projection(asker: Asker) -> Asker:
+    """A progress bar would take one round's cost for the whole job's."""
+    if not callable(bar := asker.options.progress):
+        return asker
+
+    def for_round(total: int, describe: Callable[[int | None], str]) -> Progress:
+        return bar(total, lambda _: describe(None))
+
+    return asker._replace(options=asker.options._replace(progress=for_round))
