@@ -81,7 +81,7 @@ def problems(root: Path = ROOT) -> Iterator[str]:
 
 
 def _check_figures(root: Path) -> Iterator[str]:
-    """The README repeats some figures of docs/benchmarks.md, and has none of its own."""
+    """The README repeats some figures of the manual, and has none of its own."""
     source, readme = _read(root / "docs/benchmarks.md"), _read(root / "README.md")
     rows = [
         " | ".join([label, *(_cell(source, heading, column, row) + unit for row in (own, *PEERS))])
@@ -89,9 +89,11 @@ def _check_figures(root: Path) -> Iterator[str]:
         for label, (heading, column, own, unit) in README_ROWS.items()
     ]
     share = _cell(source, "The bill after each saving", "Share", "And [vendor batches]")
-    for text in *rows, f"[{share} of the strong model's bill]":
+    saves = _read(root / "docs/fewer-rows.md")
+    least, most = (_cell(saves, "What it saves", "Rows asked", e) for e in ("`click", "`polite"))
+    for text in *rows, f"[{share} of the strong model's bill]", f"{least} to {most} of the rows":
         if text not in readme:
-            yield f"README.md must say, as docs/benchmarks.md does: {text}"
+            yield f"README.md must say, as the manual does: {text}"
     for label in re.findall(r"^\| ([^|]+) \| \d", readme, re.MULTILINE):
         if label not in README_ROWS:
             yield f"This row of README.md has no source in README_ROWS: {label}"
