@@ -112,6 +112,13 @@ async def test_the_guarantee_holds_where_the_classifier_is_sure_and_wrong(noise)
     assert broken <= 2
 
 
+@pytest.mark.slow
+async def test_rows_beyond_those_that_it_learns_from_are_labelled_too():
+    result = await label(truth := messages(23_000, noise=0.02))
+    assert wrong_in(result, truth) < 0.02 * len(truth)
+    assert result.metadata["asked"] < 0.05 * len(truth)
+
+
 async def test_a_rare_label_is_not_lost():
     words = {**WORDS, "fraud": [f"{each} stolen" for each in (*WORDS["card"], *WORDS["refund"])]}
     truth = messages(2000, words=words, weights=[49, 49, 2])

@@ -23,6 +23,10 @@ class Features(NamedTuple):
     grams: Any  # A sparse matrix.
     vectors: NDArray[np.float32]
 
+    @classmethod
+    def of_grams(cls, grams: Any) -> "Features":
+        return cls(grams, np.ones((grams.shape[0], 1), np.float32))
+
     def take(self, rows: Any) -> "Features":
         return Features(self.grams[rows], self.vectors[rows])
 

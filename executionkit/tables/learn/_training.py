@@ -102,6 +102,7 @@ class Trainer:
         places = np.append(own, size + np.arange(len(self._taught)))
         labels = np.append(answers[own], [label for _, label in self._taught]).astype(np.intp)
         left_out = self._classifier.fit(self._features.take(places), labels)[: len(own)]
+        self._fitted = places, labels
         self._scores: Scores = self._classifier.scores(self._features)[:size]
         self._scores[own] = left_out
         self._open, self._examples = np.flatnonzero(answers == NOT_ASKED), len(places)
@@ -119,10 +120,12 @@ class Trainer:
         return self.forecast(margins_of(self._scores), inside + outside * rows)
 
     def forecast(self, margins: NDArray[np.float32], weights: NDArray[np.float64]) -> Forecast:
+        return forecast(self._chances(margins), weights, self._allowed, self._confidence)
+
+    def _chances(self, margins: NDArray[np.float32]) -> NDArray[np.float64]:
         """An example that was chosen for being hard would show too many errors when left out."""
         seen = zip(self._trial(np.unique(self._first)), *self._trials, strict=True)
-        chances = chances_of_error(margins, *map(np.hstack, seen))
-        return forecast(chances, weights, self._allowed, self._confidence)
+        return chances_of_error(margins, *map(np.hstack, seen))
 
     def _least_sure(self, expected: Forecast, rounds_left: int | None) -> Indexes:
         """Rows that would be asked about in any case. Asked now, they also teach the classifier."""
@@ -161,6 +164,8 @@ class Trainer:
         )
         labels[self._pool], margins[self._pool] = self._scores.argmax(1), margins_of(self._scores)
         others = np.setdiff1d(np.flatnonzero(table.answers == NOT_ASKED), self._pool)
+        if len(others):
+            await asyncio.to_thread(self._fit_quick)
         for start in range(0, len(others), _TEXTS_AT_ONCE):
             if not start % _POOL:
                 table.report(f"Reading the other rows: {start:,} of {len(others):,}.")
@@ -169,10 +174,29 @@ class Trainer:
             labels[some], margins[some] = scores.argmax(axis=1), margins_of(scores)
         return labels, margins
 
+    def _fit_quick(self) -> None:
+        """Sentence vectors take nearly all the time, and a plain row needs only its n-grams.
+
+        A row is plain from that margin on at which, in the pool, a classifier of n-grams alone
+        agrees with the whole one, and is wrong well under the allowed rate.
+        """
+        plain, (places, labels) = Features.of_grams(self._features.grams), self._fitted
+        self._quick = Classifier(self._table.labels)
+        self._quick.fit(plain.take(places), labels)
+        quick, whole = self._quick.scores(plain.take(self._open)), self._scores[self._open]
+        order, rows = np.argsort(-margins_of(quick)), np.arange(1, len(quick) + 1)
+        differ = np.cumsum((quick.argmax(axis=1) != whole.argmax(axis=1))[order]) / rows
+        wrong = np.cumsum(self._chances(margins_of(whole))[order]) / rows
+        allowed = self._allowed / self._table.rows.sum()
+        is_plain = (differ <= allowed / 20) & (wrong <= 0.7 * allowed)
+        self._plain_margin = margins_of(quick)[order][is_plain].min(initial=np.inf)
+
     def _score(self, texts: Sequence[str]) -> Scores:
-        return self._classifier.scores(
-            Features(self._grams.of(texts), self._sentences.vectors(texts))
-        )
+        scores = self._quick.scores(Features.of_grams(grams := self._grams.of(texts)))
+        if len(hard := np.flatnonzero(margins_of(scores) < self._plain_margin)):
+            vectors = self._sentences.vectors([texts[at] for at in hard])
+            scores[hard] = self._classifier.scores(Features(grams[hard], vectors))
+        return scores
 
 
 def _in_parts(texts: Sequence[str]) -> list[Sequence[str]]:
