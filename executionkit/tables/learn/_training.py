@@ -158,10 +158,8 @@ class Trainer:
     async def guess(self) -> tuple[Indexes, NDArray[np.float32]]:
         """The classifier's label and its margin, for each text that has not been asked about."""
         table = self._table
-        labels, margins = (
-            np.zeros(len(table.texts), np.intp),
-            np.zeros(len(table.texts), np.float32),
-        )
+        labels = np.zeros(len(table.texts), np.intp)
+        margins = np.zeros(len(table.texts), np.float32)
         labels[self._pool], margins[self._pool] = self._scores.argmax(1), margins_of(self._scores)
         others = np.setdiff1d(np.flatnonzero(table.answers == NOT_ASKED), self._pool)
         if len(others):
@@ -172,13 +170,18 @@ class Trainer:
             some = others[start : start + _TEXTS_AT_ONCE]
             scores = await asyncio.to_thread(self._score, [table.texts[at] for at in some])
             labels[some], margins[some] = scores.argmax(axis=1), margins_of(scores)
+        # The n-grams were listed from the pool, so margins outside it have another scale. Both are
+        # random rows, so each gets the margin that its rank has in the pool.
+        places, in_pool = np.linspace(0, len(self._pool) - 1, len(others)), margins[self._pool]
+        ranked = np.interp(places, np.arange(len(in_pool)), np.sort(in_pool))
+        margins[others[np.argsort(margins[others])]] = ranked
         return labels, margins
 
     def _fit_quick(self) -> None:
         """Sentence vectors take nearly all the time, and a plain row needs only its n-grams.
 
-        A row is plain from that margin on at which, in the pool, a classifier of n-grams alone
-        agrees with the whole one, and is wrong well under the allowed rate.
+        A second classifier has the n-grams alone, and a row is plain if its margin there is large.
+        In the pool, such rows must get the whole classifier's label, and must seldom be wrong.
         """
         plain, (places, labels) = Features.of_grams(self._features.grams), self._fitted
         self._quick = Classifier(self._table.labels)
@@ -194,7 +197,7 @@ class Trainer:
     def _score(self, texts: Sequence[str]) -> Scores:
         scores = self._quick.scores(Features.of_grams(grams := self._grams.of(texts)))
         if len(hard := np.flatnonzero(margins_of(scores) < self._plain_margin)):
-            vectors = self._sentences.vectors([texts[at] for at in hard])
+            vectors = self._sentences.vectors([texts[at] for at in hard.tolist()])
             scores[hard] = self._classifier.scores(Features(grams[hard], vectors))
         return scores
 
