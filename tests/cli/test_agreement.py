@@ -34,6 +34,7 @@ def test_it_ends_with_the_saving_and_a_rerun_with_corrections_pays_nothing(comma
     assert (column("source").count("person"), len(vendor.billed)) == (2, paid)
 
 
+@pytest.mark.slow
 def test_an_emptied_guess_goes_to_the_model(command, vendor):
     command.run("in.csv", *FLAGS)
     paid, at = len(vendor.billed), column("source").index("classifier")
@@ -43,12 +44,14 @@ def test_an_emptied_guess_goes_to_the_model(command, vendor):
         assert (column("source")[at], len(vendor.billed)) == ("model", paid + 1)
 
 
+@pytest.mark.slow
 def test_a_run_without_it_pays_only_for_the_guessed_rows(command, vendor):
     command.run("in.csv", *FLAGS)
     command.run("in.csv", *FLAGS[:2])
     assert (len(vendor.billed), "source" in read_csv()[0]) == (600, False)
 
 
+@pytest.mark.slow
 def test_old_guesses_in_a_window_that_stayed_open_are_no_corrections(command, vendor):
     command.run("in.csv", *FLAGS)
     in_window = read_csv()

@@ -78,6 +78,7 @@ async def test_an_easy_table_costs_a_fraction_and_the_result_says_so(make):
     assert 20 < summary.allowed <= 30
 
 
+@pytest.mark.slow
 async def test_the_summary_names_the_audits_disagreements_and_is_drawn_as_text():
     words = {"<b>": WORDS["refund"], "card": WORDS["card"]}
     result = await label(messages(3000, 0.2, words), labels=list(words), agreement=0.8)
@@ -119,6 +120,7 @@ async def test_rows_beyond_those_that_it_learns_from_are_labelled_too():
     assert result.metadata["asked"] < 0.05 * len(truth)
 
 
+@pytest.mark.slow
 async def test_a_rare_label_is_not_lost():
     words = {**WORDS, "fraud": [f"{each} stolen" for each in (*WORDS["card"], *WORDS["refund"])]}
     truth = messages(2000, words=words, weights=[49, 49, 2])
@@ -144,6 +146,7 @@ async def test_the_same_job_again_pays_nothing_even_if_the_table_is_sorted(journ
     assert (again.value, model.call_count) == (sorted(first, key=lambda row: row["text"]), calls)
 
 
+@pytest.mark.slow
 async def test_after_the_table_grows_no_paid_answer_is_guessed_or_paid_for_again(journal):
     model = model_of(truth := messages(800, noise=0.04))
     with journal():
@@ -159,6 +162,7 @@ async def test_after_the_table_grows_no_paid_answer_is_guessed_or_paid_for_again
     assert model.call_count == grown.metadata["asked"] < 600
 
 
+@pytest.mark.slow
 async def test_making_rows_known_pays_nothing_and_dropping_many_learns_again(journal):
     model = model_of(truth := messages(900))
 
@@ -175,6 +179,7 @@ async def test_making_rows_known_pays_nothing_and_dropping_many_learns_again(jou
     assert await calls_with_known(0) < 200
 
 
+@pytest.mark.slow
 async def test_an_answer_from_earlier_in_the_same_scope_is_not_guessed(journal):
     with journal():
         sample = await label(truth := messages(), agreement=None, sample=200, seed=7)
@@ -183,6 +188,7 @@ async def test_an_answer_from_earlier_in_the_same_scope_is_not_guessed(journal):
     assert (bool(guessed), guessed & set(column(sample.value, "text"))) == (True, set())
 
 
+@pytest.mark.slow
 async def test_a_run_that_the_cap_stops_has_no_guess_and_goes_on_with_the_same_audit(journal):
     whole = await label(truth := messages(noise=0.08))
     model, needed = model_of(truth), whole.metadata["asked"]
@@ -197,6 +203,7 @@ async def test_a_run_that_the_cap_stops_has_no_guess_and_goes_on_with_the_same_a
         assert ((await label(truth, model)).value, model.call_count) == (whole.value, needed)
 
 
+@pytest.mark.slow
 async def test_known_rows_teach_the_classifier_and_are_not_asked():
     draw = random.Random(0)
     words = {label: [f"{draw.getrandbits(48):x}" for _ in range(100)] for label in LABELS}
@@ -208,6 +215,7 @@ async def test_known_rows_teach_the_classifier_and_are_not_asked():
     assert taught.metadata["asked"] < 0.7 * alone.metadata["asked"]
 
 
+@pytest.mark.slow
 async def test_rows_that_always_fail_are_not_guessed_once_asked_and_stop_no_rerun(journal):
     truth = {text: "?" if n % 4 == 0 else each for n, (text, each) in enumerate(messages().items())}
     results = []
@@ -218,6 +226,7 @@ async def test_rows_that_always_fail_are_not_guessed_once_asked_and_stop_no_reru
     assert all(row["answer"] is None for row in results[1].value if row["error"])
 
 
+@pytest.mark.slow
 async def test_votes_are_taken_for_the_rows_that_are_asked():
     result = await label(truth := messages(), votes=3)
     assert {(row["source"], row["agreement"]) for row in result.value} == {

@@ -116,6 +116,7 @@ async def test_a_quote_of_a_table_gives_the_bill_and_its_pilot_replays(tmp_path)
     [(IN_WORDS, "Live calls"), (None, "Vendor batches")],
     ids=["long", "short"],
 )
+@pytest.mark.slow
 async def test_a_quote_gives_the_cost_live_and_in_vendor_batches(is_batched, system, verdict):
     table, bills = rows(*(f"Message {n}" for n in range(100, 200))), []
     half = ek.Price(1.5, 7.5, 0.15, 1.875)
