@@ -39,7 +39,9 @@ def run_job(flags: Flags, stop: StopRequest) -> Status:
             if failed:
                 say(f"The first row to fail: {in_flags(_first_error(job))}")
             if tally.labels and done and not tally.unfinished:
-                click.echo(printable(_describe_labels(tally, bool(flags.sample))))
+                # The intervals are a result of their own. The counts only describe the file.
+                show = click.echo if flags.sample else say
+                show(printable(_describe_labels(tally, bool(flags.sample))))
             if learner and not stopped:
                 click.echo(printable(str(learner.summary())))
             rows = f"{count(done, 'row')} done, {failed:,} failed"

@@ -139,14 +139,14 @@ def test_a_run_needs_a_prompt(command, vendor):
 def test_a_run_ends_with_each_labels_count(command, vendor):
     write_rows(4)
     vendor.answer = lambda body: "b" if "row 000" not in json.dumps(body) else "a"
-    *table, last = command.run("in.csv", "--labels", "a,b,c,d").stdout.splitlines()
-    assert table == [
+    result = command.run("in.csv", "--labels", "a,b,c,d")
+    assert result.stderr.splitlines() == [
         "Label  Rows  Share",
         "b         3  75.0%",
         "a         1  25.0%",
         "0 rows: c, d",
     ]
-    assert last.startswith("4 rows done")
+    assert result.stdout.startswith("4 rows done")
 
 
 @pytest.mark.parametrize("name", ["run", "quote"])

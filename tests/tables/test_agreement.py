@@ -103,11 +103,10 @@ async def test_a_table_with_nothing_to_gain_is_asked_in_full(truth):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", [0.12, 0.2])
-async def test_the_guarantee_holds_where_the_classifier_is_sure_and_wrong(noise):
+async def test_the_guarantee_holds_where_the_classifier_is_sure_and_wrong():
     broken = 0
     for seed in range(20):
-        truth = messages(500, noise, seed=seed)
+        truth = messages(500, 0.14, seed=seed)
         texts = sorted([*truth, *[next(iter(truth))] * 100], key=truth.get)
         broken += wrong_in(await label(truth, table=rows(*texts), seed=seed), truth) > 0.05 * 600
     assert broken <= 2

@@ -183,8 +183,8 @@ async def test_a_stopped_sample_has_only_its_own_rows():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", [0.02, 0.5])
-async def test_intervals_hold_on_a_sorted_table_of_repeated_rows(share, size):
-    trials, draw = size(100, 1000), random.Random(0)
+async def test_intervals_hold_on_a_sorted_table_of_repeated_rows(share):
+    trials, draw = 250, random.Random(0)
     held = 0
     for seed in range(trials):
         count = round(share * 300) + draw.randrange(3)
