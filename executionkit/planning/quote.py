@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
-from typing import Any, NoReturn, Unpack
+from typing import Any, NoReturn, Unpack, cast
 
 from .._amounts import ZERO, Charge, Spend, format_usd, to_usd
 from .._resume import prepare_providers
@@ -20,7 +20,7 @@ from ..engine.scope import CONTEXT, Scope, changed_context, changed_trace
 from ..engine.stages import Order
 from ..engine.tasks import keep_partial
 from ..patterns._binding import Step
-from ..patterns._run import CommonOptions, PatternRun, lists_options
+from ..patterns._run import CommonOptions, F, PatternRun, lists_options
 from ..patterns._steps import only_step
 from ..patterns.batch import batch
 from ..patterns.batch._runner import Prompts, Providers, check_step_takes, each_provider
@@ -121,13 +121,26 @@ class Quote(Frozen):
         return f"{job}: about {cost}{interval}, from a pilot of {self.pilot:,}."
 
 
+def _takes_template_third(pattern: F) -> F:
+    """`batch` has its step third and `map_rows` its template, and `quote` is called like either."""
+
+    @functools.wraps(pattern)
+    async def either(*given: Any, **keywords: Any) -> Any:
+        if len(given) > 2 and isinstance(given[2], str):
+            return await pattern(*given[:2], *given[3:], template=given[2], **keywords)
+        return await pattern(*given, **keywords)
+
+    return cast("F", either)
+
+
+@_takes_template_third
 @lists_options
 async def quote(
     provider: Providers,
     prompts: Prompts | Any,
-    template: str | Step[Any] | None = None,
-    step: Step[Any] | None = None,
+    step: Step[Any] | str | None = None,
     *,
+    template: str | None = None,
     labels: Iterable[object] | Mapping[Any, str] | None = None,
     schema: object = None,
     votes: int = 1,
@@ -150,8 +163,8 @@ async def quote(
     Args:
         provider: Given to the step. For `cascade`, it is the list of providers.
         prompts: A table, or a sync or async iterable. A generator is used up.
-        template: For a table, as in `map_rows`. Otherwise the step may stand here, as in `batch`.
         step: Any `async (provider, prompt) -> PatternResult`. `None` is one call.
+        template: For a table. It may also come straight after the table, as in `map_rows`.
         labels: For a table, as in `map_rows`.
         schema: For a table, as in `map_rows`.
         votes: For a table, as in `map_rows`.
@@ -175,22 +188,16 @@ async def quote(
         ExecutionKitError: As from `batch`, with the pilot's finished outcomes in `partial`.
         ValueError: With no pilot, a request has work that nothing bounds, such as a hosted search.
     """
-    if callable(template) and step is None:
-        template, step = None, template
+    check_callable("step", step)
+    assert not isinstance(step, str)
     about_rows: dict[str, Any] = {"labels": labels, "schema": schema, "votes": votes}
     about_rows |= {"known": known, "explode": explode}
     if template is None:
         refuse_table_arguments(prompts, **about_rows, sample=sample)
     else:
-        choice = {
-            "sample": sample,
-            "seed": seed,
-            "may_merge": not temperature,
-            "agreement": agreement,
-        }
-        job, prompts = read_table(
-            prompts, template, step, choice, system=options.get("system"), **about_rows
-        )
+        choice = {"sample": sample, "seed": seed, "agreement": agreement}
+        choice["may_merge"], about_rows["system"] = not temperature, options.get("system")
+        job, prompts = read_table(prompts, template, step, choice, **about_rows)
         step = job.step_for(provider)
     step = _COMPLETE if step is None else step
     check_many("prompts", prompts)

@@ -156,6 +156,16 @@ async def test_a_cascade_is_tuned_on_a_table_and_the_job_replays_the_pilot(tmp_p
     assert "guarantee would not hold" in other.value[0]["error"]
 
 
+async def test_a_quote_takes_the_template_and_the_step_as_map_rows_does():
+    model, step = ek.MockProvider("a"), partial(ek.consensus, num_samples=2)
+    for pending in (
+        ek.quote(model, ROWS, "{text}", step),
+        ek.quote(model, ROWS, "{text}", step=step),
+        ek.quote(model, ROWS, step, template="{text}"),
+    ):
+        assert (await pending).value.usage.llm_calls == 2 * len(ROWS)
+
+
 @pytest.mark.parametrize("pattern", [ek.quote, ek.tune_cascade])
 async def test_labels_with_no_template_are_refused(pattern):
     models = [ek.MockProvider("a")] * 2
