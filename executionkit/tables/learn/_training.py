@@ -73,7 +73,7 @@ class Trainer:
 
     async def train(self, most_rounds: int | None) -> None:
         texts = [*(self._table.texts[at] for at in self._pool), *(text for text, _ in self._taught)]
-        self._table.report(f"Reading {len(texts):,} rows on this machine.")
+        self._table.report(f"Reading {len(self._pool):,} rows on this machine.")
         self._grams = await asyncio.to_thread(Grams, texts)
         vectors = [await asyncio.to_thread(self._sentences.vectors, e) for e in _in_parts(texts)]
         self._features = Features(
