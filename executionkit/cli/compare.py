@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import click
 
 from ..journal.format import digest
-from ..planning._evaluation import CandidateReport, Evaluation
+from ..planning._evaluation import CandidateReport, Evaluation, as_table
 from ..sync import evaluate_sync
 from ..tables._labelling import Choice, Labelling
 from ..tables._rows import free_names
@@ -23,7 +23,7 @@ from .flags import Flags
 from .job import Job, check_cap_can_hold, column_for, prepare_all
 from .progress import printable, say
 from .status import BadInput, Status, Stopped
-from .wording import as_table, count, describe_error, describe_spend
+from .wording import count, describe_error, describe_spend
 
 _MOST_CONFUSED = 5
 _WROTE = "command: compare wrote "  # With a file's digest, it names a note in the journal.

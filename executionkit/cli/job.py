@@ -49,7 +49,6 @@ class Job(contextlib.ExitStack):
     """Use it with `with`.
 
     Attributes:
-        wanted: The names in braces in the prompt.
         hidden: The positions of the rows that the sheet hides. They are not sent.
         options: For the pattern that runs `step`.
     """
@@ -60,8 +59,7 @@ class Job(contextlib.ExitStack):
     def __init__(self, flags: Flags, provider: LLMProvider, schema: Any, table: Table) -> None:
         super().__init__()
         self.flags, self.provider, self.table = flags, provider, table
-        self.wanted = columns_in(flags.prompt)
-        names = _as_in_prompt(table.columns, self.wanted)
+        names = _as_in_prompt(table.columns, _BRACED.findall(flags.prompt))
         self._known = column_for("--known", flags.known, table) if flags.known else 0
         try:
             self.rows = RowJob(
@@ -203,7 +201,9 @@ def prepare_all(each_flags: Sequence[Flags]) -> Iterator[list[Job]]:
             raise BadInput(f"--out {flags.out} is a link to its own journal. Give another name.")
     schema = _read_schema(flags.schema) if flags.schema else None
     providers = [make_provider(each) for each in each_flags]
-    wanted = list(dict.fromkeys(name for each in each_flags for name in columns_in(each.prompt)))
+    wanted = list(
+        dict.fromkeys(name for each in each_flags for name in _BRACED.findall(each.prompt))
+    )
     with read_table(flags.file, wanted, flags.encoding) as table, contextlib.ExitStack() as stack:
         if not table.columns:
             raise BadInput(f"{flags.file} is empty. Check the step that made it.")
@@ -214,10 +214,6 @@ def prepare_all(each_flags: Sequence[Flags]) -> Iterator[list[Job]]:
                 f"Every row of {flags.file} is hidden. Clear its filter, or unhide them."
             )
         yield jobs
-
-
-def columns_in(prompt: str) -> list[str]:
-    return _BRACED.findall(prompt)
 
 
 def column_for(flag: str, name: str, table: Table) -> int:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..planning._evaluation import as_table
 from ..tables._labelling import Tally
 from .flags import Flags
 from .job import Job, prepare
@@ -12,7 +13,7 @@ from .output import OutputFile
 from .process import StopRequest
 from .progress import RowProgress, printable, say
 from .status import BadInput, Status
-from .wording import as_table, count, describe_error, describe_spend, in_flags
+from .wording import count, describe_error, describe_spend, in_flags
 
 if TYPE_CHECKING:
     from ..tables.learn.learner import Learner
@@ -89,7 +90,8 @@ def _describe_labels(tally: Tally, is_sample: bool) -> str:
     for label, (share, low, high) in sorted(tally.shares.items(), key=lambda each: -each[1].share):
         if share or len(absent) < 2:
             interval = [f"{low:.1%} to {high:.1%}"] * is_sample
-            rows.append([f"{label!s:.60}", f"{tally.labels[label]:,}", f"{share:.1%}", *interval])
+            name = " ".join(f"{label!s:.60}".split())
+            rows.append([name, f"{tally.labels[label]:,}", f"{share:.1%}", *interval])
     if len(absent) < 2:
         return as_table(rows)
     bound = f" (each is at most {tally.shares[absent[0]].high:.1%} of the table)" * is_sample

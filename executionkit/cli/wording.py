@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Sequence
 from decimal import Decimal
 
 from .._amounts import format_usd
@@ -85,14 +84,6 @@ def describe_error(error: BaseException) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def as_table(rows: Sequence[Sequence[str]]) -> str:
-    """Lines of text, with the first column on the left and the others on the right."""
-    rows = [[" ".join(cell.split()) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows)
-    return "\n".join(lines)
 
 
 def dollars(usd: Decimal) -> str:

@@ -84,12 +84,7 @@ class Evaluation(_Reports):
         return type(self), (dict(self),)
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-        ]
-        return "\n".join([*lines, *self._wrong_lines()])
+        return "\n".join([as_table(self._rows()), *self._wrong_lines()])
 
     def _repr_html_(self) -> str:
         from .._util.notebook import render
@@ -133,6 +128,13 @@ class Evaluation(_Reports):
             if len(each.wrong) > _WRONG_SHOWN:
                 lines.append(f"  and {len(each.wrong) - _WRONG_SHOWN:,} more")
         return lines
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    """Lines of text, with the first column on the left and the others on the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows)
+    return "\n".join(lines)
 
 
 def _shown(value: object) -> str:
