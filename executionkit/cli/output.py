@@ -59,7 +59,9 @@ class OutputFile:
         except (BadInput, Unmatched) as error:
             is_unmatched = isinstance(error, Unmatched)
             if self._job.flags.overwrite:
-                edits = Edits(lost="had work that could not be kept" * is_unmatched)
+                # An output of ours that cannot be read may have corrections too.
+                is_ours = is_unmatched or any(each.name == path.name for each in layouts)
+                edits = Edits(lost="may have work that could not be kept" * is_ours)
             elif is_unmatched:
                 raise BadInput(
                     f"{path} cannot be matched to the rows, so it was left as it is. {error} You "

@@ -422,6 +422,13 @@ def test_an_output_in_another_encoding_is_named_as_that(run, vendor):
     assert run().exit_code == 0
 
 
+def test_overwrite_keeps_a_copy_of_an_output_that_cannot_be_read(run):
+    run()
+    save([row | {"answer": "other"} for row in read_csv()], encoding="cp1252")
+    edited = Path("out.csv").read_bytes()
+    assert (run("--overwrite").exit_code, Path("out.old-1.csv").read_bytes()) == (0, edited)
+
+
 def test_corrections_to_a_sample_stay_in_the_whole_run(run, vendor):
     run("--sample", 2)
     [first, _] = column("id")
