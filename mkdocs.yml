@@ -68,6 +68,7 @@ nav:
   - Answer keys: answer-keys.md
   - Labelling a table: labelling.md
   - Paying for fewer rows: fewer-rows.md
+  - Matching tables: matching.md
   - The command: command.md
   - Budgets: budgets.md
   - Existing apps: sdks.md

@@ -68,6 +68,7 @@ from .sync import (
     evaluate_sync,
     map_reduce_sync,
     map_rows_sync,
+    match_rows_sync,
     pipe_sync,
     quote_sync,
     react_loop_sync,
@@ -78,6 +79,7 @@ from .sync import (
     workflow_sync,
 )
 from .tables.map_rows import map_rows
+from .tables.match.match_rows import match_rows
 from .tools import tool
 from .types import (
     Budget,
@@ -207,6 +209,8 @@ __all__ = [
     "map_reduce_sync",
     "map_rows",
     "map_rows_sync",
+    "match_rows",
+    "match_rows_sync",
     "pipe",
     "pipe_sync",
     "quote",

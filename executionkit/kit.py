@@ -39,6 +39,7 @@ from .patterns.workflow import workflow
 from .planning.quote import quote
 from .provider import LLMProvider, check_provider
 from .tables.map_rows import map_rows
+from .tables.match.match_rows import match_rows
 from .tools import ToolLike
 from .types import Budget, Outcome, PatternResult, TokenUsage
 
@@ -279,6 +280,8 @@ class Kit:
     """`map_reduce`, on this Kit."""
     map_rows = _method(map_rows)
     """`map_rows`, on this Kit."""
+    match_rows = _method(match_rows)
+    """`match_rows`, on this Kit."""
     embed = _method(embed)
     """`embed`, on this Kit. For another model under its budget, use `with kit.scope`."""
     pipe = _method(pipe)

@@ -22,6 +22,7 @@ from .planning.evaluate import evaluate
 from .planning.quote import quote
 from .planning.tune_cascade import tune_cascade
 from .tables.map_rows import map_rows
+from .tables.match.match_rows import match_rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -73,6 +74,8 @@ map_reduce_sync = _twin(map_reduce)
 """`map_reduce`, for sync code."""
 map_rows_sync = _twin(map_rows)
 """`map_rows`, for sync code."""
+match_rows_sync = _twin(match_rows)
+"""`match_rows`, for sync code."""
 pipe_sync = _twin(pipe)
 """`pipe`, for sync code."""
 quote_sync = _twin(quote)

@@ -28,7 +28,7 @@ PATTERN_SLUGS = {
     "structured": "structured",
     "workflow": "workflow",
 }
-PLANNING = ("evaluate", "quote", "tune_cascade")  # They share one page.
+IN_GUIDES = ("evaluate", "match_rows", "quote", "tune_cascade")  # They have no pattern's page.
 COMMON = ("system", "max_tokens", "settings", "max_cost", "retry", "trace")
 # For each row of the README's figures: its source's heading and column, our row there, and a unit.
 README_ROWS = {
@@ -62,14 +62,14 @@ def problems(root: Path = ROOT) -> Iterator[str]:
             yield from _check_defaults(root, slug, getattr(executionkit, name))
         else:
             yield f"{name} is not exported from executionkit."
-    for name in PLANNING:
+    for name in IN_GUIDES:
         yield from _check_code(name, getattr(executionkit, name))
         if (row := _api_row(name)) not in _read(root / "docs/api/index.md"):
             yield f"docs/api/index.md lacks: {row}"
     yield from _check_figures(root)
     reference = "".join(_read(page) for page in (root / "docs").rglob("*.md"))
     for name in executionkit.__all__:
-        twin = name.removesuffix("_sync") in (*PATTERN_SLUGS, *PLANNING) and name.endswith("_sync")
+        twin = name.removesuffix("_sync") in (*PATTERN_SLUGS, *IN_GUIDES) and name.endswith("_sync")
         if not twin and f"::: executionkit.{name}\n" not in reference:
             yield f"No page has the API entry ::: executionkit.{name}."
     for module in sorted((root / "executionkit").rglob("*.py")):

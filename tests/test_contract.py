@@ -139,6 +139,19 @@ CONTRACTS = {
         metadata=["columns", "asked", "shares", "succeeded", "failed", "skipped"],
         bad_arguments=[{"template": "{txet}"}, {"votes": 0}, {"on_error": "skip"}],
     ),
+    "match_rows": Contract(
+        lambda provider, **options: ek.match_rows(
+            provider,
+            [{"name": each} for each in "abcde"],
+            [{"name": each} for each in "xyz"],
+            **{"on": "name", "max_concurrency": 2, **options},
+        ),
+        calls=5,
+        reply='{"matches": [1]}',
+        max_concurrency=2,
+        metadata=["columns", "missed", "matched", "unmatched", "failed", "skipped", "summary"],
+        bad_arguments=[{"on": "nmae"}, {"candidates": 0}, {"on_error": "skip"}, {"question": ""}],
+    ),
     "pipe": Contract(
         lambda provider, **options: ek.pipe(
             provider, "q", ek.complete, partial(ek.consensus, num_samples=2), **options
@@ -221,7 +234,8 @@ CONTRACTS = {
 
 
 def test_every_pattern_has_a_contract():
-    others = {"pipe", "map_rows", "evaluate", "quote", "tune_cascade", "react_loop with a schema"}
+    others = {"pipe", "evaluate", "quote", "tune_cascade", "react_loop with a schema"}
+    others |= {"map_rows", "match_rows"}
     assert set(CONTRACTS) == {*patterns.__all__, *others} - {"iter_batch"}
 
 

@@ -29,8 +29,10 @@ BLOCK = re.compile(
 # Providers are made and priced for real, but nothing leaves the process.
 STAND_IN_VENDOR = """
 import executionkit
+def reply(messages):
+    known = {"positive": "positive", "[row]": '{"matches": [1]}'}
+    return next((known[each] for each in known if each in str(messages)), "Billing")
 for kind in (executionkit.Provider, executionkit.AnthropicProvider):
-    reply = lambda messages: "positive" if "positive" in str(messages) else "Billing"
     mock = executionkit.MockProvider([reply])
     kind.complete, kind.stream = mock.complete, mock.stream
 """
@@ -87,7 +89,11 @@ SERVERS = {
 }
 # Each has a test of its own, since it needs a real model or serves until it is stopped.
 TESTED_ELSEWHERE = {"quickstart.py", "chat_server.py"}
-SLOW_NAMES = "langchain", "tune_cascade_sync("  # A block with one of these takes seconds.
+SLOW_NAMES = (
+    "langchain",
+    "tune_cascade_sync(",
+    "match_rows",
+)  # A block with one of these takes seconds.
 
 
 def blocks():
@@ -172,7 +178,9 @@ def test_the_readmes_command_labels_the_bundled_reviews_with_no_key(tmp_path):
 def test_the_commands_page_lists_every_flag_and_exit_status():
     page = (ROOT / "docs" / "command.md").read_text(encoding="utf-8")
     flags = {name for each in main.commands.values() for flag in each.params for name in flag.opts}
-    assert set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE)) == flags - {"file"}
+    assert set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE)) == {
+        e for e in flags if e[0] == "-"
+    }
     assert set(map(int, re.findall(r"^\| (\d+) \|", page, re.MULTILINE))) == set(Status)
 
 

@@ -23,6 +23,7 @@ EXPORTS = {
         best_of_sync cascade cascade_sync checked_complete checked_stream complete complete_sync
         consensus consensus_sync embed embed_sync evaluate evaluate_sync extract_json fan_out
         get_provider guarded iter_batch map_reduce map_reduce_sync map_rows map_rows_sync pipe
+        match_rows match_rows_sync
         pipe_sync quote quote_sync react_loop react_loop_sync refine_loop refine_loop_sync run_sync
         scope stream structured structured_sync system_message tool tool_message tune_cascade
         tune_cascade_sync user_message workflow workflow_sync

@@ -75,7 +75,7 @@ def _value(value: Any) -> str:
 
 def _summary(summary: Any) -> str:
     is_ours = hasattr(type(summary), "_notebook_body")
-    return _heading("Who labelled the rows") + summary._notebook_body() if is_ours else ""
+    return _heading("The rows") + summary._notebook_body() if is_ours else ""
 
 
 def stacked_bar(counts: Mapping[str, int]) -> str:

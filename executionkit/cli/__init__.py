@@ -6,9 +6,20 @@ from typing import Any
 
 import click
 
+from ..tables.match._question import DEFAULT_QUESTION
 from .compare import compare_jobs
-from .flags import EXISTING_FILE, NEW_FILE, flag, job_flags, one, read_flags
+from .flags import (
+    EXISTING_FILE,
+    NEW_FILE,
+    flag,
+    job_flags,
+    model_flags,
+    one,
+    read_flags,
+    read_model_flags,
+)
 from .journal import accept_new_host, export_replies, show_journal, write_off_spend
+from .match import match_files
 from .process import handling_signals_and_warnings
 from .quote import quote_job
 from .run import run_job
@@ -86,6 +97,38 @@ def compare(expected: str, **flags: Any) -> None:
     """
     with handling_signals_and_warnings():
         sys.exit(compare_jobs(read_flags(flags, takes_several=True), expected))
+
+
+@main.command(epilog=_STATUSES)
+@model_flags(
+    "The joined table, or the table with its groups.",
+    click.argument("file", metavar="LEFT", type=EXISTING_FILE),
+    click.argument("right", type=EXISTING_FILE, required=False),
+    flag(
+        "--on",
+        "COLUMN",
+        "A column that the model sees. Give it again for each other one. If its name differs in "
+        "RIGHT, write name=title.",
+        multiple=True,
+        required=True,
+    ),
+    one("--question", "TEXT", f"What makes a match. The default is: {DEFAULT_QUESTION}"),
+    flag("--candidates", "N", "Show each row its nearest N, at least.", type=int, default=10),
+    needs_out=True,
+)
+def match(
+    right: Path | None, on: list[str], question: str | None, candidates: int, **flags: Any
+) -> None:
+    """Join two tables by meaning, or find the duplicates in one.
+
+    With RIGHT, --out has a row for each match, and one for each row of LEFT that has none. Without
+    it, --out has a column "group", which is equal for duplicates. It takes about one call for each
+    row of LEFT. To go on after a stop, run the same command again.
+    """
+    with handling_signals_and_warnings() as stop:
+        given = read_model_flags(flags, {"the right table": right} if right else {})
+        question = DEFAULT_QUESTION if question is None else question
+        sys.exit(match_files(given, right, on, question, candidates, stop))
 
 
 @main.command()

@@ -20,13 +20,12 @@ from .files import check_copy, write_table
 from .files.resaved import plain_text
 from .files.table import Output, Row
 from .flags import Flags
-from .job import Job, check_cap_can_hold, column_for, prepare_all
+from .job import Job, column_for, prepare_all
 from .progress import printable, say
 from .status import BadInput, Status, Stopped
 from .wording import count, describe_error, describe_spend
 
 _MOST_CONFUSED = 5
-_WROTE = "command: compare wrote "  # With a file's digest, it names a note in the journal.
 
 
 class _Case(NamedTuple):
@@ -43,15 +42,15 @@ def compare_jobs(each_flags: Sequence[Flags], expected: str) -> Status:
         column = column_for("--expected", expected, jobs[0].table)
         field, cases = _field_to_grade(jobs, column), _read_cases(jobs, column)
         for number, job in enumerate(jobs):
-            check_cap_can_hold(job, [cases[0].prompts[number]])
+            job.check_cap_can_hold([cases[0].prompts[number]])
         if flags.out:
             check_copy(flags.out, None, [])
-            _refuse_other_file(flags, is_journal_open=False)
+            written.refuse_other_file("compare", flags, is_journal_open=False)
         for note in jobs[0].table.notes:
             say(note)
         names = _names(each_flags)
         with jobs[0].spending() as cap:
-            _refuse_other_file(flags, is_journal_open=True)
+            written.refuse_other_file("compare", flags, is_journal_open=True)
             try:
                 reports = _evaluate(jobs, names, cases, field)
                 click.echo(printable(_describe(reports, each_flags, bool(flags.labels))))
@@ -174,19 +173,6 @@ def _describe_lead(reports: Evaluation) -> str:
     )
 
 
-def _refuse_other_file(flags: Flags, *, is_journal_open: bool) -> None:
-    path = flags.out
-    if not (path and flags.journal and path.exists() and path.stat().st_size) or flags.overwrite:
-        return
-    if is_journal_open and written.read_note(_WROTE + written.digest_of(path)) is not None:
-        return
-    if is_journal_open or not flags.journal.exists():
-        raise BadInput(
-            f"--out {path} is there already, and is not as compare wrote it. Give another name, "
-            "or pass --overwrite to replace it."
-        )
-
-
 def _write_wrong_rows(path: Path, job: Job, reports: Evaluation, cases: Sequence[_Case]) -> None:
     """A row for each wrong answer, with those for one input row together."""
     wrong = [(each, name) for name, report in reports.items() for each in report.wrong]
@@ -200,5 +186,5 @@ def _write_wrong_rows(path: Path, job: Job, reports: Evaluation, cases: Sequence
     own = job.table.columns
     columns = [*own, *free_names(["candidate", "answer", "error"], set(own))]
     write_table(path, Output(columns, rows, len(own), needs_bom=job.table.needs_bom))
-    written.write_note(_WROTE + written.digest_of(path))
+    written.note_whole_file("compare", path)
     say(f"{path} has the {count(len(wrong), 'wrong answer')}.")

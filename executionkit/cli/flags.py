@@ -1,4 +1,4 @@
-"""The flags that `run`, `quote` and `compare` share."""
+"""The flags that the commands on tables share."""
 
 import os
 import re
@@ -22,26 +22,17 @@ _FILE_NAME = re.compile(r"@?[^\s{}]+\.(txt|md|csv|tsv|xlsx|json|ya?ml|prompt)", 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags:
-    """The flags for one prompt and one model.
+class ModelFlags:
+    """The flags of any command that asks one model about a table.
 
     Attributes:
         other_files: The files beside `file` that are read, by what each is.
     """
 
     file: Path
-    prompt: str
     model: str
     out: Path | None
     usd: Budget | None
-    labels: Mapping[str, str | None] | None
-    schema: Path | None
-    votes: int
-    known: str | None = None
-    sample: int | None
-    explode: str | None = None
-    agreement: float | None = None
-    confidence: float = 0.95
     seed: int
     system: str | None
     max_tokens: int | None
@@ -62,36 +53,63 @@ class Flags:
         return self.out and self.out.with_suffix(".journal")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Flags(ModelFlags):
+    """The flags for one prompt and one model."""
+
+    prompt: str
+    labels: Mapping[str, str | None] | None
+    schema: Path | None
+    votes: int
+    known: str | None = None
+    sample: int | None
+    explode: str | None = None
+    agreement: float | None = None
+    confidence: float = 0.95
+
+
 def read_flags(given: dict[str, Any], *, takes_several: bool = False) -> list[Flags]:
     """The flags for each pair of a prompt and a model, with the files that they name read."""
-    prompts, models = (
-        [_not_a_file("--prompt", each) for each in given.pop("prompt")],
-        given.pop("model"),
-    )
+    prompts = [_not_a_file("--prompt", each) for each in given.pop("prompt")]
     paths = given.pop("prompt_file")
     prompts += [read_instructions(each, "--prompt-file") for each in paths]
     if not prompts:
         raise BadInput("Give the question, with --prompt TEMPLATE or --prompt-file FILE.")
     prompts, files = list(dict.fromkeys(prompts)), {f"the prompt {each}": each for each in paths}
-    if not takes_several and len(prompts) * len(set(models)) > 1:
+    if not takes_several and len(prompts) * len(set(given["model"])) > 1:
         raise BadInput(
             "This command takes one prompt and one model. To try several, use `executionkit "
             "compare`, or run each with its own --out."
         )
-    given["system"] = given["system"] and _not_a_file("--system", given["system"])
-    for name, read in ("system", read_instructions), ("labels", read_labels):
-        if path := given.pop(f"{name}_file"):
-            if given[name]:
-                raise BadInput(f"Give --{name} or --{name}-file, not both.")
-            given[name], files[f"the {name} file"] = read(path, f"--{name}-file"), path
     given["other_files"] = files | ({"the schema": given["schema"]} if given["schema"] else {})
+    _read_from_file(given, "labels", read_labels)
+    models = _read_models(given, takes_several)
+    return [Flags(prompt=prompt, **model, **given) for prompt in prompts for model in models]
+
+
+def read_model_flags(given: dict[str, Any], other_files: dict[str, Path]) -> ModelFlags:
+    if len(set(given["model"])) > 1:
+        raise BadInput("This command takes one model. Run each with its own --out.")
+    given["other_files"] = other_files
+    return ModelFlags(**_read_models(given, takes_several=False)[0], **given)
+
+
+def _read_models(given: dict[str, Any], takes_several: bool) -> list[dict[str, Any]]:
+    """Takes each model's own flags out of `given`, and reads the system prompt."""
+    given["system"] = given["system"] and _not_a_file("--system", given["system"])
+    _read_from_file(given, "system", read_instructions)
+    models = given.pop("model")
     urls = _for_each(models, "--base-url", given.pop("base_url"), takes_several)
     prices = _for_each(models, "--price", given.pop("price"), takes_several)
-    return [
-        Flags(prompt=prompt, model=model, base_url=url, price=price, **given)
-        for prompt in prompts
-        for model, url, price in dict.fromkeys(zip(models, urls, prices, strict=True))
-    ]
+    different = dict.fromkeys(zip(models, urls, prices, strict=True))
+    return [{"model": model, "base_url": url, "price": price} for model, url, price in different]
+
+
+def _read_from_file(given: dict[str, Any], name: str, read: Callable[[Path, str], object]) -> None:
+    if path := given.pop(f"{name}_file"):
+        if given[name]:
+            raise BadInput(f"Give --{name} or --{name}-file, not both.")
+        given[name], given["other_files"][f"the {name} file"] = read(path, f"--{name}-file"), path
 
 
 def _for_each(
@@ -168,15 +186,37 @@ def one(name: str, value: str, help: str, **more: Any) -> Any:
     return flag(name, value, help, multiple=True, callback=_once, **more)
 
 
-def job_flags(
-    out_help: str, *own: Any, needs_out: bool = False
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """A decorator that gives a command the parameters for `read_flags`, with its `own`."""
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def job_flags(out_help: str, *own: Any, needs_out: bool = False) -> Decorator:
+    """Gives a command the parameters for `read_flags`, with its `own`."""
     text_file, several = {"type": EXISTING_FILE}, {"multiple": True}
-    flags = [
+    return model_flags(
+        out_help,
         click.argument("file", type=EXISTING_FILE),
         flag("--prompt", "TEMPLATE", "The question. {column} is a row's cell.", **several),
         flag("--prompt-file", "FILE", "Read the question from a file.", **text_file, **several),
+        one("--labels", "A,B", "The answers to choose from.", type=_labels),
+        one(
+            "--labels-file",
+            "FILE",
+            "One label a line, or a table of labels and their descriptions.",
+            **text_file,
+        ),
+        one("--schema", "FILE", "A JSON Schema. Each field gets a column.", **text_file),
+        *own,
+        flag("--sample", "N", "Take only N random rows.", type=_count),
+        flag("--votes", "N", "Vote over up to N samples for each row.", type=_count, default=1),
+        needs_out=needs_out,
+    )
+
+
+def model_flags(out_help: str, *own: Any, needs_out: bool) -> Decorator:
+    """Gives a command the parameters for `read_model_flags`, with its `own`."""
+    text_file, several = {"type": EXISTING_FILE}, {"multiple": True}
+    flags = [
+        *own,
         flag(
             "--model",
             "VENDOR:MODEL",
@@ -197,18 +237,7 @@ def job_flags(
             "The most to spend, in all runs together. A paid model needs it.",
             type=_budget,
         ),
-        one("--labels", "A,B", "The answers to choose from.", type=_labels),
-        one(
-            "--labels-file",
-            "FILE",
-            "One label a line, or a table of labels and their descriptions.",
-            **text_file,
-        ),
-        one("--schema", "FILE", "A JSON Schema. Each field gets a column.", **text_file),
-        *own,
-        flag("--sample", "N", "Take only N random rows.", type=_count),
         flag("--seed", "N", "Decides which rows are drawn.", type=click.IntRange(0), default=0),
-        flag("--votes", "N", "Vote over up to N samples for each row.", type=_count, default=1),
         one("--system", "TEXT", "The system prompt."),
         one("--system-file", "FILE", "Read the system prompt from a file.", **text_file),
         flag("--max-tokens", "N", "The longest reply, in tokens.", type=_count),

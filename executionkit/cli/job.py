@@ -3,62 +3,51 @@
 import contextlib
 import difflib
 import functools
-import itertools
 import json
 import re
 from array import array
-from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from .. import BatchedProvider
 from .._resume import Journal
-from ..backends.registry import get_provider
-from ..engine.provider_info import ProviderInfo
-from ..engine.scope import Scope, scope
-from ..errors import ExecutionKitError, JournalError
-from ..patterns._run import PatternRun
 from ..patterns._steps import text_and_files
-from ..patterns.batch._runner import BatchOptions
 from ..provider import LLMProvider
-from ..sync import quote_sync, run_sync
+from ..sync import run_sync
 from ..tables._fields import Fields
-from ..tables._labelling import Asker, Choice, Labelling
+from ..tables._labelling import Choice, Labelling
 from ..tables._rows import Cells, RowJob, not_sent
 from ..tables._template import RowPrompt
-from ..types import Price
 from .disk import DiskDict
 from .earlier_answers import rows_to_keep
-from .files import check_copy, check_output, check_size, is_same_file, read_table
+from .files import check_copy, check_size, read_table
 from .files.header import find_column
 from .files.limits import measure_row
 from .files.table import HIDDEN, Record, Table
 from .files.text import as_json, as_text
 from .flags import Flags
 from .progress import say
-from .status import BadInput, Stopped
+from .status import BadInput
 from .wording import describe_error
+from .work import PaidWork, check_out, make_provider
 
 # Whether one of these is a column or plain text is decided once the header is known.
 _BRACED = re.compile(r"\{([^{}\s](?:[^{}\n]*[^{}\s])?)\}")
-_MAX_OUTAGE = 1800  # Seconds.
 
 
-class Job(contextlib.ExitStack):
+class Job(PaidWork, contextlib.ExitStack):
     """Use it with `with`.
 
     Attributes:
         hidden: The positions of the rows that the sheet hides. They are not sent.
-        options: For the pattern that runs `step`.
     """
 
-    _journal: Journal | None = None
     _kept: Container[int] = ()  # The rows that are sent with their earlier prompt.
 
     def __init__(self, flags: Flags, provider: LLMProvider, schema: Any, table: Table) -> None:
-        super().__init__()
-        self.flags, self.provider, self.table = flags, provider, table
+        contextlib.ExitStack.__init__(self)
+        self.flags, self.table = flags, table
         names = _as_in_prompt(table.columns, _BRACED.findall(flags.prompt))
         self._known = column_for("--known", flags.known, table) if flags.known else 0
         try:
@@ -77,10 +66,9 @@ class Job(contextlib.ExitStack):
             raise BadInput(describe_error(error)) from None
         self.used = {name: names.index(str(name)) for name in self.rows.template.used}
         self._is_parquet = flags.file.suffix.lower() == ".parquet"
-        self.step = self.rows.step_for(provider)
-        self.options: dict[str, Any] = {"system": flags.system, "max_tokens": flags.max_tokens}
-        if flags.votes == 1:  # One sample should be the likeliest answer, as it is with labels.
-            self.options["temperature"] = 0.0
+        # One sample should be the likeliest answer, as it is with labels.
+        options = {"temperature": 0.0} if flags.votes == 1 else {}
+        super().__init__(flags, provider, self.rows.step_for(provider), **options)
         records = enumerate(table.records())
         self.hidden = array("i", (at for at, record in records if record.reason == HIDDEN))
 
@@ -97,26 +85,10 @@ class Job(contextlib.ExitStack):
     def new_labelling(self, choice: Choice) -> Labelling:
         return Labelling(self.rows, self._read_rows, choice, lambda: self.enter_context(DiskDict()))
 
-    def ask(self, work: Callable[[Asker], Awaitable[None]], progress: Any = False) -> None:
-        """Run a method of a `Labelling` to its end."""
-        # The local model answers one call at a time, and Ctrl-C waits for all that queue.
-        how = BatchOptions(2 if self.flags.is_local else 32, "keep", progress, None, _MAX_OUTAGE)
-        run = PatternRun("batch", self.provider, **self.options)
-
-        async def inside() -> None:
-            async with run:
-                await work(Asker(run, self.provider, self.step, how))
-
-        run_sync(inside())
-
     @property
     def keeps_rows(self) -> bool:
         """Whether the output has one row for each of the input's, and so can be a copy of it."""
         return not (self.flags.sample or self.flags.explode)
-
-    @property
-    def open_batches(self) -> int:
-        return len(self._journal._store.batches) if self._journal else 0
 
     def _read_rows(self) -> Iterator[RowPrompt | Cells]:
         for at, record in enumerate(self.table.records()):
@@ -138,13 +110,7 @@ class Job(contextlib.ExitStack):
                 yield at, now, earlier
 
     def prompt(self, record: Record) -> RowPrompt | None:
-        cells = {name: record.shown[at] for name, at in self.used.items()}
-        for name, cell in cells.items():
-            # The numbers inside are `Decimal`s, which the template would put in quotes.
-            if isinstance(cell, list | dict) and not self._is_parquet:
-                cells[name] = as_json(cell)
-            elif isinstance(cell, Decimal):
-                cells[name] = as_text(cell)
+        cells = {name: shown_cell(record, at, self.flags.file) for name, at in self.used.items()}
         return None if record.reason else self.rows.template.fill(cells)
 
     def _earlier_prompt(self, record: Record) -> RowPrompt | None:
@@ -154,23 +120,10 @@ class Job(contextlib.ExitStack):
                 cells[name] = text_and_files(cell)[0] if self._is_parquet else as_json(cell, str)
         return self.rows.template.fill(cells)
 
-    @contextlib.contextmanager
-    def spending(self) -> Iterator[Scope]:
-        """The scope of the cap and the journal."""
-        try:
-            journal = Journal(self.flags.journal) if self.flags.journal else None
-        except JournalError as error:
-            raise BadInput(describe_error(error)) from None
-        try:
-            with journal or contextlib.nullcontext():
-                self._journal = journal
-                if journal and (kept := run_sync(rows_to_keep(self, journal))):
-                    self._kept = kept
-                    self.labelling = self.new_labelling(self.labelling.choice)
-                with scope(self.flags.usd, journal=journal) as cap:
-                    yield cap
-        except JournalError as error:
-            raise Stopped(describe_error(error)) from None
+    def _read_journal(self, journal: Journal) -> None:
+        if kept := run_sync(rows_to_keep(self, journal)):
+            self._kept = kept
+            self.labelling = self.new_labelling(self.labelling.choice)
 
 
 @contextlib.contextmanager
@@ -178,7 +131,7 @@ def prepare(flags: Flags) -> Iterator[Job]:
     """The job of `run` or `quote`."""
     with prepare_all([flags]) as [job]:
         table = job.table
-        check_cap_can_hold(job, job.labelling.prompts())
+        job.check_cap_can_hold(job.labelling.prompts())
         if flags.out:
             new = list(job.rows.new_columns(has_source=True))
             table.notes += check_copy(flags.out, table.original if job.keeps_rows else None, new)
@@ -195,10 +148,7 @@ def prepare_all(each_flags: Sequence[Flags]) -> Iterator[list[Job]]:
     flags = each_flags[0]
     if flags.labels and flags.schema:
         raise BadInput("Give --labels or --schema, not both. A schema's field can have an enum.")
-    if flags.out:
-        check_output(flags.out, "--out", {"the input": flags.file, **flags.other_files})
-        if flags.journal and is_same_file(flags.journal, flags.out):
-            raise BadInput(f"--out {flags.out} is a link to its own journal. Give another name.")
+    check_out(flags)
     schema = _read_schema(flags.schema) if flags.schema else None
     providers = [make_provider(each) for each in each_flags]
     wanted = list(
@@ -214,6 +164,15 @@ def prepare_all(each_flags: Sequence[Flags]) -> Iterator[list[Job]]:
                 f"Every row of {flags.file} is hidden. Clear its filter, or unhide them."
             )
         yield jobs
+
+
+def shown_cell(record: Record, at: int, file: Path) -> object:
+    """A cell as a model is to see it."""
+    cell = record.shown[at]
+    # The numbers inside are `Decimal`s, which the template would put in quotes.
+    if isinstance(cell, list | dict) and file.suffix.lower() != ".parquet":
+        return as_json(cell)
+    return as_text(cell) if isinstance(cell, Decimal) else cell
 
 
 def column_for(flag: str, name: str, table: Table) -> int:
@@ -252,49 +211,3 @@ def _as_in_prompt(columns: list[str], wanted: list[str]) -> list[str]:
         if at is not None and columns[at].lower() != name.lower():
             names[at] = name
     return names
-
-
-def check_cap_can_hold(job: Job, prompts: Iterable[RowPrompt]) -> None:
-    """Some models bill for work that has no bound. With no pilot, nothing is sent."""
-    try:
-        if job.flags.usd and (first := list(itertools.islice(prompts, 1))):
-            quote_sync(job.provider, first, job.step, pilot=0, **job.options)
-    except (ValueError, ExecutionKitError) as error:
-        raise BadInput(describe_error(error)) from None
-
-
-_OWN_SERVERS = ("ollama", "vllm", "llamacpp")
-
-
-def make_provider(flags: Flags) -> LLMProvider:
-    if flags.is_local and (flags.base_url or flags.vendor_batch):
-        raise BadInput("--model local runs on this machine. Drop --base-url and --vendor-batch.")
-    options = {} if flags.is_local else {"base_url": flags.base_url}
-    try:
-        provider: Any = get_provider(flags.model, **options)
-    except (ValueError, ImportError) as error:
-        raise BadInput(describe_error(error)) from None
-    if flags.price:
-        provider.price = flags.price
-    info = ProviderInfo(BatchedProvider(provider) if flags.vendor_batch else provider)
-    _check_price(info, flags)
-    return info.provider
-
-
-def _check_price(info: ProviderInfo, flags: Flags) -> None:
-    run_sync(info.state.update(info))
-    unknown = f"No price is known for {flags.model}{' at that address' * bool(flags.base_url)}"
-    remedy = "Pass --price IN,OUT, in dollars for a million tokens"
-    if info.state.pricing:
-        if flags.usd is None and info.price != Price(0, 0):
-            raise BadInput(
-                f"{flags.model} is paid for, so it needs a cap. Pass the most that you want to "
-                "spend, as in --usd 5."
-            )
-    elif info.profile._vendor not in _OWN_SERVERS:
-        raise BadInput(
-            f"{unknown}, so no cap could hold. {remedy}{', and --usd CAP' * (flags.usd is None)}. "
-            "For a server that costs nothing, pass --price 0,0."
-        )
-    elif flags.usd:
-        raise BadInput(f"{unknown}, so --usd cannot hold. {remedy}, or drop --usd.")

@@ -13,7 +13,7 @@ from .output import OutputFile
 from .process import StopRequest
 from .progress import RowProgress, printable, say
 from .status import BadInput, Status
-from .wording import count, describe_error, describe_spend, in_flags
+from .wording import count, describe_spend, in_flags
 
 if TYPE_CHECKING:
     from ..tables.learn.learner import Learner
@@ -26,17 +26,15 @@ def run_job(flags: Flags, stop: StopRequest) -> Status:
         with job.spending() as cap:
             output.take_edits()
             learner = _make_learner(job) if flags.agreement else None
-            stopped = _answer_rows(job, learner, stop)
-            stop.defer()
+            unsent = 0 if flags.sample or learner else job.labelling.skipped - len(job.hidden)
+            bar = functools.partial(RowProgress, unsent)
+            stopped = job.ask_until_stopped((learner or job.labelling).run, bar, stop)
             # The journal is still open, so no other run can be writing this output.
             may_save, tally = output.refresh(), job.labelling.tally()
             is_saved = may_save and output.save(tally)
             hidden = 0 if flags.sample else len(set(job.hidden) - job.labelling.corrections.keys())
             done, failed = tally.sources.total(), tally.failed + tally.skipped - hidden
-            if batches := job.open_batches:
-                say(f"Vendor batches still open: {batches:,}. The same command collects them.")
-            elif tally.unfinished and done:
-                say(f"The replies so far are in {flags.journal}. The same command goes on.")
+            job.say_how_to_go_on(has_replies=bool(tally.unfinished and done))
             if failed:
                 say(f"The first row to fail: {in_flags(_first_error(job))}")
             if tally.labels and done and not tally.unfinished:
@@ -61,20 +59,6 @@ def _make_learner(job: Job) -> "Learner":
         return Learner(job.labelling, say)
     except ValueError as error:
         raise BadInput(str(error)) from None
-
-
-def _answer_rows(job: Job, learner: "Learner | None", stop: StopRequest) -> Status | None:
-    """Returns the status of a run that was stopped."""
-    labelling = job.labelling
-    unsent = 0 if job.flags.sample or learner else labelling.skipped - len(job.hidden)
-    try:
-        job.ask((learner or labelling).run, functools.partial(RowProgress, unsent))
-    except KeyboardInterrupt:
-        return stop.status
-    except Exception as error:  # Whatever it is, the rows that are paid for are still written.
-        say(f"Stopped: {describe_error(error)}")
-        return Status.STOPPED
-    return None
 
 
 def _first_error(job: Job) -> str:

@@ -40,6 +40,7 @@ _PHRASES = {
     r" Raise timeout to wait on\.": "",
     r"Raise max_retries, simplify the schema,": "Simplify --schema,",
     r"^(votes|known|explode|agreement|confidence) (must|gives|names|needs|is)": r"--\1 \2",
+    r"^(question|candidates|on) (must|has|pairs)": r"--\1 \2",
     r"needs labels,": "needs --labels or --labels-file,",
     r"that of agreement": "that of --agreement",
     r"go with sample": "go with --sample",

@@ -2,7 +2,7 @@
 
 This is a stored format, version 1. For each name of an output, a note lists its last two
 `Layout`s, newest first. Each has its `Line`s in notes of their own. A row's own cells are there
-only as hashes.
+only as hashes. For a command that keeps no edits, a note is named by the whole file's digest.
 """
 
 import hashlib
@@ -18,6 +18,8 @@ from ..sync import run_sync
 from .files.header import plain_name
 from .files.resaved import plain_text, rough_text
 from .files.table import Row
+from .flags import ModelFlags
+from .status import BadInput
 
 VERSION = 1
 KNOWN, CORRECTED, GUESSED = 1, 2, 3
@@ -121,6 +123,24 @@ def identifier(layout: Layout, columns: Sequence[str]) -> Callable[[Row], Identi
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def note_whole_file(command: str, path: Path, **facts: Any) -> None:
+    write_note(f"command: {command} wrote {digest_of(path)}", **facts)
+
+
+def refuse_other_file(command: str, flags: ModelFlags, *, is_journal_open: bool) -> dict[str, Any]:
+    """Raise unless `--out` may be replaced. Returns the facts that were noted about it."""
+    path = flags.out
+    if not (path and flags.journal and path.exists() and path.stat().st_size):
+        return {}
+    note = read_note(f"command: {command} wrote {digest_of(path)}") if is_journal_open else None
+    if note is None and not flags.overwrite and (is_journal_open or not flags.journal.exists()):
+        raise BadInput(
+            f"--out {path} is there already, and is not as {command} wrote it. Give another name, "
+            "or pass --overwrite to replace it."
+        )
+    return note or {}
 
 
 def layouts_of(name: str) -> list[Layout]:

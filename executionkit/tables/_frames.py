@@ -14,8 +14,8 @@ from ..patterns._steps import as_text
 
 class NewColumn(NamedTuple):
     name: str
-    kind: Any  # As in `RowJob.kinds`.
-    cells: list[Any]
+    kind: Any  # As in `RowJob.kinds`, or `None` if `cells` is an array of the table's library.
+    cells: Any
 
 
 class Frame(Protocol):
@@ -28,8 +28,11 @@ class Frame(Protocol):
     def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
         """A copy that has the rows at these positions, or all rows, and then the new columns."""
 
+    def pick(self, column: int, rows: Sequence[int | None], name: str, into: "Frame") -> NewColumn:
+        """Some cells of the column at a position, for another table. `None` is an empty cell."""
 
-def open_frame(table: object) -> Frame:
+
+def open_frame(table: object, name: str = "table") -> Frame:
     if isinstance(table, list):
         return _Dicts(table)
     if (pandas := sys.modules.get("pandas")) and isinstance(table, pandas.DataFrame):
@@ -43,7 +46,7 @@ def open_frame(table: object) -> Frame:
     elif isinstance(table, str) or hasattr(table, "__fspath__"):
         advice = "Read the file into one of those first."
     raise TypeError(
-        "table must be a pandas or Polars frame, an Arrow table or a list of dicts, not "
+        f"{name} must be a pandas or Polars frame, an Arrow table or a list of dicts, not "
         f"{type(table).__name__}. {advice}"
     )
 
@@ -63,6 +66,9 @@ class _Dicts:
 
     def read(self, column: Hashable) -> Sequence[object]:
         return [row.get(column) for row in self._rows]
+
+    def pick(self, column: int, rows: Sequence[int | None], name: str, into: Frame) -> NewColumn:
+        return _picked(self.read(self.columns[column]), rows, name)
 
     def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
         return [
@@ -87,9 +93,25 @@ class _Pandas:
         self.columns = [*own, *self._levels]
 
     def read(self, column: Hashable) -> Sequence[object]:
-        if column in self._levels:
-            return list(self._table.index.get_level_values(column).array)
-        return list(self._table.iloc[:, self.columns.index(column)].array)
+        return list(self._array(self.columns.index(column)))
+
+    def _array(self, at: int) -> Any:
+        if at < len(self._table.columns):
+            return self._table.iloc[:, at].array
+        return self._table.index.get_level_values(self.columns[at]).array
+
+    def pick(self, column: int, rows: Sequence[int | None], name: str, into: Frame) -> NewColumn:
+        import numpy
+        import pandas
+
+        cells = self._array(column)
+        if not isinstance(into, _Pandas):
+            plain = pandas.Series(cells).astype(object)
+            return _picked(plain.where(plain.notna(), None).tolist(), rows, name)
+        if isinstance(cells, pandas.arrays.NumpyExtensionArray) and cells.dtype.kind in "iub":
+            cells = pandas.array(cells.to_numpy())  # With a gap, an id would become a float.
+        places = numpy.array([-1 if at is None else at for at in rows], numpy.intp)
+        return NewColumn(name, None, cells.take(places, allow_fill=True))
 
     def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
         import pandas
@@ -98,7 +120,8 @@ class _Pandas:
         dtypes[datetime.date] = "datetime64[s]"
         table = self._table.copy(deep=False) if rows is None else self._table.take(rows)
         for column in new:
-            cells = pandas.Series(column.cells, dtype=dtypes.get(_kind_of(column), object))
+            dtype = dtypes.get(_kind_of(column), object) if column.kind else column.cells.dtype
+            cells = pandas.Series(column.cells, dtype=dtype)
             # Given as an array, the cells go in by position, whatever the index is.
             table.insert(len(table.columns), column.name, cells.array)
         return table
@@ -134,6 +157,17 @@ class _Narwhals:
             return as_periods(cells.to_list(), units.get(str(column)))
         return list(cells.to_list())
 
+    def pick(self, column: int, rows: Sequence[int | None], name: str, into: Frame) -> NewColumn:
+        import narwhals as nw
+
+        backend = self._frame.implementation
+        if not (isinstance(into, _Narwhals) and into._frame.implementation is backend):
+            return _picked(self.read(self.columns[column]), rows, name)
+        cells = self._frame.get_column(self.columns[column]).to_native()
+        places = nw.new_series("", rows, nw.Int64, backend=backend).to_native()
+        taken = cells.take(places) if backend.is_pyarrow() else cells.gather(places)
+        return NewColumn(name, None, nw.from_native(taken, series_only=True).alias(name))
+
     def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
         frame = self._frame if rows is None else self._frame[list(rows), :]
         frame = frame.with_columns(*map(self._series, new))
@@ -143,6 +177,8 @@ class _Narwhals:
         """These libraries need one type for a column. Cells that have none become JSON text."""
         import narwhals as nw
 
+        if column.kind is None:
+            return column.cells
         dtypes: dict[Any, Any] = {str: nw.String, int: nw.Int64, float: nw.Float64}
         dtypes |= {bool: nw.Boolean}
         dtypes |= {list[kind]: nw.List(dtype) for kind, dtype in dtypes.items()}  # type: ignore[valid-type]
@@ -157,6 +193,10 @@ class _Narwhals:
                 logger.warning("Column %r is text, since: %s", column.name, error)
         texts = [None if cell is None else as_text(cell) for cell in column.cells]
         return nw.new_series(column.name, texts, nw.String, backend=backend)
+
+
+def _picked(cells: Sequence[object], rows: Sequence[int | None], name: str) -> NewColumn:
+    return NewColumn(name, object, [None if at is None else cells[at] for at in rows])
 
 
 def _kind_of(column: NewColumn) -> Any:

@@ -1,6 +1,5 @@
 """One run over a table: which rows are asked, and what each row gets."""
 
-import contextlib
 import hashlib
 import heapq
 from array import array
@@ -12,10 +11,8 @@ from .._util.checks import check_int, check_number
 from .._util.process import require_extra
 from ..errors import ExecutionKitError
 from ..journal import journal_in
-from ..patterns._binding import Step
-from ..patterns._run import PatternRun
-from ..patterns.batch._runner import BatchOptions, BatchRunner, Providers
 from ..types import Outcome
+from ._asking import Asker
 from ._rows import CLASSIFIER, Cells, RowJob
 from ._shares import Share, shares_of
 from ._template import RowPrompt
@@ -80,15 +77,6 @@ class Tally(NamedTuple):
     sources: Counter[str]
     labels: Counter[Hashable]
     shares: dict[Hashable, Share]
-
-
-class Asker(NamedTuple):
-    """How prompts are sent. Use it inside `run`."""
-
-    run: PatternRun
-    provider: Providers
-    step: Step[Any]
-    options: BatchOptions
 
 
 class Labelling:
@@ -189,12 +177,11 @@ class Labelling:
         return Prompts(groups, self.read_rows)
 
     async def ask(self, asker: Asker, prompts: "Prompts") -> None:
-        async def keep(outcome: Outcome[Any]) -> None:
-            self._keep(prompts.groups[outcome.index], outcome)
+        def keep(index: int, outcome: Outcome[Any]) -> None:
+            self._keep(prompts.groups[index], outcome)
 
-        options = asker.options._replace(has_succeeded=bool(self.answered))
         try:
-            await BatchRunner(asker.run, asker.provider, prompts, asker.step, options).work(keep)
+            await asker.ask(prompts, keep, has_succeeded=bool(self.answered))
         except ExecutionKitError as error:
             if work := error.metadata.get("interrupted"):
                 error.metadata["interrupted"] = tuple((prompts.groups[n], w) for n, w in work)
@@ -212,23 +199,12 @@ class Labelling:
 
     async def replay(self, asker: Asker, most: int | None = None) -> None:
         """Take the answers that the journal has for the open rows. Nothing is sent."""
-        from ._recorded import NO_ANSWER, find_recorded, replay_only
+        every = self.prompts()
 
-        every, groups = self.prompts(), array("i")
-        async with contextlib.aclosing(find_recorded(every)) as indexes:
-            async for index in indexes:
-                groups.append(every.groups[index])
-                if len(groups) == most:
-                    break
-        found = Prompts(groups, self.read_rows)
+        def select(indexes: Sequence[int]) -> Prompts:
+            return Prompts(array("i", (every.groups[at] for at in indexes)), self.read_rows)
 
-        async def keep(outcome: Outcome[Any]) -> None:
-            if outcome.result and outcome.result.value is not NO_ANSWER:
-                self._keep(found.groups[outcome.index], outcome)
-
-        options = asker.options._replace(on_error="keep", progress=False)
-        runner = BatchRunner(asker.run, asker.provider, found, replay_only(asker.step), options)
-        await runner.work(keep)
+        await asker.replay(every, select, lambda at, done: self._keep(every.groups[at], done), most)
 
     def _keep(self, group: int, outcome: Outcome[Any]) -> None:
         self._cells[group] = self.job.cells(outcome)

@@ -44,6 +44,10 @@ def not_sent(reason: str | None) -> Cells:
     return Cells(usd=0.0, error=f"Not sent, since {reason}.")
 
 
+def describe_failure(outcome: Outcome[Any]) -> str:
+    return str(to_cell(f"{type(outcome.error).__name__}: {outcome.error}"))
+
+
 class RowJob:
     """Turns a row into a prompt, and that prompt's outcome into new cells. It keeps no rows.
 
@@ -183,7 +187,7 @@ class RowJob:
     def cells(self, outcome: Outcome[Any]) -> Cells:
         usd = None if outcome.cost.usd is None else float(outcome.cost.usd)
         if (result := outcome.result) is None:
-            return Cells(usd=usd, error=to_cell(f"{type(outcome.error).__name__}: {outcome.error}"))
+            return Cells(usd=usd, error=describe_failure(outcome))
         # The winner's share of a vote or of a cascade's tier. Other steps' scores are not that.
         agreement = result.score if "tie_count" in result.metadata else None
         return Cells(self.lines_of(result.value), MODEL, agreement, usd)

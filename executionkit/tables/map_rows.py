@@ -1,19 +1,17 @@
 """One prompt for each row of a table, with the answers as new columns."""
 
 import asyncio
-import functools
-import sys
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from ..patterns._binding import Step
 from ..patterns._run import CommonOptions, PatternRun, lists_options
-from ..patterns.batch._progress import Progress
 from ..patterns.batch._runner import BatchOptions, Providers, each_provider
 from ..types import PatternResult
 
 if TYPE_CHECKING:
-    from ._labelling import Asker, Labelling
+    from ._asking import Asker
+    from ._labelling import Labelling
     from .learn.learner import Learner
 
 Table = TypeVar("Table")
@@ -96,8 +94,9 @@ async def map_rows(
         ExecutionKitError: Any other error that stops a `batch`.
         ValueError: A column is missing, or a known value is not a label. No call was made.
     """
+    from ._asking import Asker
     from ._frames import NewColumn, open_frame
-    from ._labelling import Asker, Choice, Labelling
+    from ._labelling import Choice, Labelling
     from ._rows import MODEL, RowJob, columns_of, read_rows
 
     run = PatternRun("map_rows", *each_provider(provider), temperature=temperature, **options)
@@ -154,20 +153,12 @@ async def map_rows(
 
 
 async def _learn(labelling: "Labelling", asker: "Asker") -> object:
-    """With a progress bar, each round gets a line, and a bar that is cleared when it ends."""
-    from tqdm import tqdm
-
-    def report(text: str) -> None:
-        if asker.options.progress:
-            tqdm.write(text, file=sys.stderr)
-
     def load() -> "Learner":
         from .learn.learner import Learner
 
-        return Learner(labelling, report)
+        return Learner(labelling, asker.report)
 
     learner = await asyncio.to_thread(load)
-    bar = asker.options.progress and functools.partial(Progress, leave=False)
-    await learner.run(asker._replace(options=asker.options._replace(progress=bar)))
-    report(str(summary := learner.summary()))
+    await learner.run(asker)
+    asker.report(str(summary := learner.summary()))
     return summary

@@ -36,11 +36,12 @@ class Command:
         pairs = zip(self.usual[::2], self.usual[1::2], strict=True)
         return [*(each for pair in pairs if pair[0] not in (*without, *own) for each in pair), *own]
 
-    def start(self, *flags, file="in.csv", setup=None, stderr=subprocess.PIPE):
-        """`run` in a process of its own, which first runs the code in `setup`."""
+    def start(self, *flags, file="in.csv", setup=None, stderr=subprocess.PIPE, name="run"):
+        """A command in a process of its own, which first runs the code in `setup`."""
         program = f"{setup}\nimport runpy; runpy.run_module('executionkit', run_name='__main__')"
         how = ["-c", program] if setup else ["-m", "executionkit"]
-        command = [sys.executable, "-W", "error", *how, "run", file, *self.flags(flags)]
+        command = [sys.executable, "-W", "error", *how, name, file]
+        command += self.flags(flags, ["--prompt"] * (name == "match"))
         pipes = {"stdout": subprocess.PIPE, "stderr": stderr}
         self.started.append(subprocess.Popen(command, text=True, **pipes))
         return self.started[-1]

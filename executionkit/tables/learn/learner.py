@@ -9,9 +9,9 @@ import numpy as np
 from ..._request import openai_fields
 from ...engine.provider_info import read_providers
 from ...journal.format import digest
-from ...patterns.batch._progress import Progress
 from ...patterns.batch._runner import each_provider
-from .._labelling import Asker, Labelling
+from .._asking import Asker
+from .._labelling import Labelling
 from .._rows import CLASSIFIER, MODEL, Cells
 from . import _stored
 from ._plan import NOTHING_GUESSED, Frozen, Target, cut_of, freeze
@@ -47,7 +47,7 @@ class Learner:
 
     async def run(self, asker: Asker) -> None:
         """The guesses count only at the very end, so a run that stops has none."""
-        labelling, self._asker = self._labelling, _without_projection(asker)
+        labelling, self._asker = self._labelling, asker.in_rounds()
         if self._sentences is None:
             await labelling.run(asker)
             return
@@ -160,14 +160,3 @@ class Learner:
             self._audited.total(),
             tuple((labels[a], labels[b] if b >= 0 else None, count) for (a, b), count in wrong),
         )
-
-
-def _without_projection(asker: Asker) -> Asker:
-    """A progress bar would take one round's cost for the whole job's."""
-    if not callable(bar := asker.options.progress):
-        return asker
-
-    def for_round(total: int, describe: Callable[[int | None], str]) -> Progress:
-        return bar(total, lambda _: describe(None))
-
-    return asker._replace(options=asker.options._replace(progress=for_round))

@@ -1,0 +1,1 @@
+"""Joining two tables, or finding the duplicates in one, by asking a model about near rows."""
