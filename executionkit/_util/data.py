@@ -41,6 +41,14 @@ def _without_nat(times: Any) -> Any:
     return None if str(times) == "NaT" else str(times)
 
 
+def without_views(table: Any) -> Any:
+    """An Arrow table whose rows can be taken. Arrow cannot yet do that with its view types."""
+    arrow = sys.modules["pyarrow"]
+    plain = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}
+    fields = [each.with_type(plain.get(str(each.type), each.type)) for each in table.schema]
+    return table.cast(arrow.schema(fields, table.schema.metadata))
+
+
 def without_missing(value: Any) -> Any:
     """`value` with `None` for pandas' missing values. Its missing date passes for 1 January 0001.
 

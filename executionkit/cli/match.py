@@ -1,6 +1,7 @@
 """`executionkit match`."""
 
 import contextlib
+import dataclasses
 import difflib
 import functools
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from ..tables.match.match_rows import check_search, new_matching
 from . import written
 from .files import check_copy, check_size, read_table, write_table
 from .files.header import find_column
-from .files.table import HIDDEN, Output, Row, Table
+from .files.table import HIDDEN, Output, Row, Table, Taken
 from .flags import ModelFlags
 from .job import shown_cell
 from .process import StopRequest
@@ -97,6 +98,7 @@ def _read_sides(
     sides = [split(part, "=") for each in on for part in split(each, ",")]
     if not sides or any(len(each) not in (1, 2) for each in sides):
         raise BadInput("Give --on a column's name, or a left and a right one as in name=title.")
+    sides.sort(key=lambda each: find_column(table.columns, each[0]) or 0)
     pairs = {each[0]: each[-1] for each in sides}
     if len(pairs) < len({(each[0], each[-1]) for each in sides}):
         raise BadInput("--on pairs one left column with two right ones. Keep one of the two.")
@@ -203,4 +205,10 @@ class _MatchOutput:
             [*self._own, *self._new],
             any(e and e.table.needs_bom for e in (left, right)),
         )
-        return Output(columns, rows, len(self._own), self._original, self._new, needs_bom)
+        output = Output(columns, rows, len(self._own), self._original, self._new, needs_bom)
+        if not right:
+            return output
+        lines = list(lines_of(matching))
+        own = Taken(0, left.table.original, [each.at for each in lines])
+        other = Taken(len(left.table.columns), right.table.original, [e.match for e in lines])
+        return dataclasses.replace(output, taken=[own, other])

@@ -137,8 +137,8 @@ def refuse_other_file(command: str, flags: ModelFlags, *, is_journal_open: bool)
     note = read_note(f"command: {command} wrote {digest_of(path)}") if is_journal_open else None
     if note is None and not flags.overwrite and (is_journal_open or not flags.journal.exists()):
         raise BadInput(
-            f"--out {path} is there already, and is not as {command} wrote it. Give another name, "
-            "or pass --overwrite to replace it."
+            f"--out {path} is there already, and is not as {command} wrote it. Rename it, or "
+            "pass --overwrite to replace it. Another --out has another journal, and pays again."
         )
     return note or {}
 

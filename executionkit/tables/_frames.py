@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol, get_args
 
-from .._util.data import as_periods, period_units
+from .._util.data import as_periods, period_units, without_views
 from .._util.process import require_extra
 from ..observability import logger
 from ..patterns._steps import as_text
@@ -105,9 +105,15 @@ class _Pandas:
         import pandas
 
         cells = self._array(column)
+        if isinstance(cells, pandas.arrays.SparseArray):
+            cells = pandas.Series(cells.to_dense()).array
         if not isinstance(into, _Pandas):
             plain = pandas.Series(cells).astype(object)
-            return _picked(plain.where(plain.notna(), None).tolist(), rows, name)
+            values = plain.where(plain.notna(), None).tolist()
+            for at, each in enumerate(values):
+                if isinstance(each, pandas.Timestamp) and not each.nanosecond:
+                    values[at] = each.to_pydatetime()
+            return _picked(values, rows, name)
         if isinstance(cells, pandas.arrays.NumpyExtensionArray) and cells.dtype.kind in "iub":
             cells = pandas.array(cells.to_numpy())  # With a gap, an id would become a float.
         places = numpy.array([-1 if at is None else at for at in rows], numpy.intp)
@@ -163,15 +169,23 @@ class _Narwhals:
         backend = self._frame.implementation
         if not (isinstance(into, _Narwhals) and into._frame.implementation is backend):
             return _picked(self.read(self.columns[column]), rows, name)
-        cells = self._frame.get_column(self.columns[column]).to_native()
+        cells = self._to_take_from().get_column(self.columns[column]).to_native()
         places = nw.new_series("", rows, nw.Int64, backend=backend).to_native()
         taken = cells.take(places) if backend.is_pyarrow() else cells.gather(places)
         return NewColumn(name, None, nw.from_native(taken, series_only=True).alias(name))
 
     def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
-        frame = self._frame if rows is None else self._frame[list(rows), :]
+        frame = self._frame if rows is None else self._to_take_from()[list(rows), :]
         frame = frame.with_columns(*map(self._series, new))
         return (frame.lazy() if self._is_lazy else frame).to_native()
+
+    def _to_take_from(self) -> Any:
+        import narwhals
+
+        is_arrow = self._frame.implementation.is_pyarrow()
+        return (
+            narwhals.from_native(without_views(self._frame.to_arrow())) if is_arrow else self._frame
+        )
 
     def _series(self, column: NewColumn) -> Any:
         """These libraries need one type for a column. Cells that have none become JSON text."""
@@ -182,7 +196,7 @@ class _Narwhals:
         dtypes: dict[Any, Any] = {str: nw.String, int: nw.Int64, float: nw.Float64}
         dtypes |= {bool: nw.Boolean}
         dtypes |= {list[kind]: nw.List(dtype) for kind, dtype in dtypes.items()}  # type: ignore[valid-type]
-        dtypes |= {datetime.date: nw.Date, datetime.datetime: None, Decimal: None}
+        dtypes |= {datetime.date: nw.Date, datetime.datetime: None, Decimal: None, bytes: None}
         backend = self._frame.implementation
         if (kind := _kind_of(column)) in dtypes:
             try:
@@ -208,6 +222,7 @@ def _kind_of(column: NewColumn) -> Any:
     kinds = set(map(type, cells))
     if not cells or (kinds == {list} and get_args(column.kind)):
         return column.kind
-    if int in kinds and any(type(cell) is int and abs(cell) >= 2**63 for cell in cells):
+    most = 2**53 if float in kinds else 2**63 - 1
+    if int in kinds and any(type(cell) is int and abs(cell) > most for cell in cells):
         return object
     return kinds.pop() if len(kinds) == 1 else float if kinds == {int, float} else object

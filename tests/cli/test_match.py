@@ -2,14 +2,17 @@
 
 import signal
 import threading
+from decimal import Decimal
 from pathlib import Path
 
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from scripts.vendors import OpenAIVendor, last_user_text
 from tests.cli.conftest import assert_refused, column, read_csv
-from tests.tables.matching import answer, codes, same_code
+from tests.tables.matching import answer, codes, read_prompt, same_code
 
 LEFT = "id,name\n1,lamp a\n2,desk b\n3,\n4,sofa c\n"
 RIGHT = "id,title\n007,Table B\n8,Light A\n9,Bureau B\n"
@@ -57,10 +60,28 @@ def test_each_format_is_written_and_read(match, extension):
     assert column("id_right") == ["8", "007", "9", "", ""]
 
 
+def test_parquet_keeps_the_exact_types_of_both_tables(match):
+    cells = {
+        "name": pa.array(["x a", "y a", "z b"], pa.string_view()),
+        "price": pa.array([Decimal("1.50"), None, Decimal(2)], pa.decimal128(10, 2)),
+        "sizes": pa.array([[1], [], None], pa.list_(pa.int16())),
+    }
+    pq.write_table(pa.table(cells), "left.parquet")
+    pq.write_table(pa.table(cells).slice(0, 2), "right.parquet")
+    done = match("--out", "out.parquet", files=["left.parquet", "right.parquet"], on=["name"])
+    joined = pq.read_table("out.parquet")
+    assert (done.exit_code, joined["sizes_right"].to_pylist()) == (0, [[1], [], [1], [], None])
+    assert joined["price"].type == joined["price_right"].type == cells["price"].type
+
+
 @pytest.mark.parametrize("on", [["NAME = Title", "id"], ["name=title, id"]])
 def test_on_may_be_repeated_or_be_a_list(match, vendor, on):
     assert match(on=on).exit_code == 0
-    assert column("id_right") == ["8", "007", "9", "", ""]
+    row, candidate, *_ = read_prompt(last_user_text(vendor.billed[0].body))
+    assert [[each.lower() for each in cells] for cells in (row, candidate)] == [
+        ["id", "name"],
+        ["id", "title"],
+    ]
 
 
 def test_a_columns_name_may_have_a_comma_or_an_equals_sign(match):
@@ -117,7 +138,7 @@ def test_an_output_that_a_person_edited_is_not_replaced(match, vendor):
 def test_a_run_that_stops_at_its_cap_goes_on_and_keeps_a_fuller_output(match, vendor):
     Path("left.csv").write_text("name\n" + "".join(f"{each} a\n" for each in codes(30)))
     done = match("--usd", "0.01", "--max-tokens", "20")
-    assert (done.exit_code, "The same command goes on" in done.stderr) == (4, True)
+    assert (done.exit_code, "The next run goes on" in done.stderr) == (4, True)
     assert all(bool(row["title"]) != bool(row["error"]) for row in read_csv())
     assert 0 < column("error").count("") < 30
     assert (match("--max-tokens", "20").exit_code, len(vendor.billed)) == (0, 30)

@@ -54,6 +54,21 @@ async def test_the_right_tables_types_and_the_left_ones_index_are_kept():
         assert column(result.value, "price") == [cells["price"], None]
 
 
+async def test_values_that_a_library_would_change_or_cannot_repeat_come_through():
+    day, views = datetime.datetime(2024, 3, 1, 9), pa.array(["x a", "y a"], pa.string_view())
+    right = pd.DataFrame(
+        {"name": ["a", "z a"], "day": day, "id": pd.arrays.SparseArray([2**53 + 1, 0])}
+    )
+    for left in pa.table({"name": views}), pd.DataFrame(named("x a", "b")):
+        joined = (await ek.match_rows(model_of(), left, right, on="name")).value
+        assert (column(joined, "day")[0], column(joined, "id")[0]) == (day, 2**53 + 1)
+
+    model, strict = model_of(), pd.DataFrame(named("a")).set_flags(allows_duplicate_labels=False)
+    with pytest.raises(pd.errors.DuplicateLabelError):
+        await ek.match_rows(model, strict, right, on="name")
+    assert not model.calls
+
+
 async def test_new_names_never_replace_a_column():
     left = [{"name": "a", "name_right": "kept", "usd": 1}]
     result = await ek.match_rows(model_of(), left, [{"name": "a", "error": "own"}], on="name")

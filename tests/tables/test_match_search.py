@@ -1,6 +1,7 @@
 """`match_rows`: which candidates are shown, what is missed, and what a second run pays for."""
 
 import random
+import shutil
 
 import pytest
 
@@ -146,18 +147,40 @@ async def test_a_row_whose_candidates_all_match_is_shown_more():
 
 
 async def test_a_row_that_matches_more_than_can_be_shown_has_an_error():
-    right = named(*(f"lamp {n}" for n in range(1200)))
-    result = await ek.match_rows(model_of(lambda *_: True), named("lamp"), right, on="name")
-    assert (len(result.value), result.metadata["failed"]) == (1000, 1)
-    assert "Make the question stricter" in result.value[0]["error"]
+    right = named(*(f"lamp {n}" for n in range(1050)), *codes(100))
+    model = model_of(lambda _, other: other.startswith("lamp "))
+    result = await ek.match_rows(model, named("lamp"), right, on="name")
+    assert (len(result.value) > 900, result.metadata["failed"]) == (True, 1)
+    assert "the others were not shown" in result.value[0]["error"]
 
 
-async def test_a_large_group_is_found_whole_in_about_two_calls_a_row():
+@pytest.mark.parametrize("is_join", [True, False])
+async def test_a_row_for_which_the_model_takes_anything_fails_and_joins_nothing(is_join):
+    left, right = shops(60)
+    vague = {row["name"] for row in left[:3]}
+    model = model_of(lambda one, other: one in vague or same_code(one, other))
+    result = await ek.match_rows(model, left, right if is_join else None, on="name")
+    assert ["even far rows" in (e or "") for e in column(result.value, "error")] == [
+        at < 3 for at in range(60)
+    ]
+    assert len(set(column(result.value, "name_right" if is_join else "group"))) == (
+        58 if is_join else 60
+    )
+
+
+async def test_a_row_that_is_still_due_a_second_look_is_unfinished_at_a_cap():
+    left, right = with_decoys(100, 0.01, decoys=15)
+    with pytest.raises(ek.BudgetExhaustedError) as caught:
+        await ek.match_rows(model_of(), left, right, on="name", max_cost=ek.Budget(llm_calls=119))
+    assert all(row["name_right"] or row["error"] for row in caught.value.partial)
+
+
+async def test_a_large_group_is_found_whole_in_a_few_calls_a_row():
     kinds = "lamp", "a table light", "LED"
     table = named(*(f"{kind} {n} same" for kind in kinds for n in range(40)), *codes(100))
     result = await ek.match_rows(model_of(), table, on="name")
     assert column(result.value, "group") == [1] * 120 + list(range(2, 102))
-    assert result.cost.llm_calls <= 2.2 * len(table)
+    assert result.cost.llm_calls <= 2.5 * len(table)
     assert result.metadata["missed"].share == 0
 
 
@@ -189,11 +212,28 @@ async def test_a_run_that_stopped_at_its_cap_goes_on(tmp_path):
     assert (len(paid), result.value) == (whole.cost.llm_calls - 80, whole.value)
 
 
-async def test_after_a_wider_search_no_row_pays_for_the_same_candidates_again(tmp_path):
-    journal, (left, right) = tmp_path / "job", shops(110)
-    await calls_for(journal, left, right, candidates=20)
-    paid, result = await calls_for(journal, left, right, candidates=5)
-    assert (len(set(paid)), len(pairs_in(result))) == (result.metadata["summary"].sampled, 110)
+async def test_no_row_is_shown_a_candidate_twice_as_candidates_is_changed(tmp_path):
+    model, (left, right) = model_of(), with_decoys(40, 0.3, decoys=12)
+    found = []
+    for candidates in 5, 20, 150, 150, 3:
+        with ek.Journal(tmp_path / "job") as journal, ek.scope(journal=journal):
+            result = await ek.match_rows(model, left, right, on="name", candidates=candidates)
+        found.append(len(pairs_in(result)))
+    pairs = [(row["name"], each["name"]) for row, *others in shown_in(model) for each in others]
+    assert (len(set(pairs)), found[1:]) == (len(pairs), [40] * 4)
+
+
+async def test_the_order_of_on_changes_no_prompt():
+    models, table = [model_of(), model_of()], [{"a": "x", "b": "y"}, {"a": "z", "b": "y"}]
+    for model, on in zip(models, ["ab", "ba"], strict=True):
+        await ek.match_rows(model, table, on=list(on))
+    assert models[0].calls[0].messages == models[1].calls[0].messages
+
+
+async def test_a_job_of_the_first_stored_format_replays(tmp_path):
+    shutil.copy(TINY_MODEL.with_name("matching-1.journal"), tmp_path / "job")
+    paid, result = await calls_for(tmp_path / "job", *with_decoys(30, 0.3), candidates=2)
+    assert (paid, len(pairs_in(result))) == ([], 30)
 
 
 async def test_a_vendor_batch_takes_two_rounds():

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..._util.data import as_periods, period_units
+from ..._util.data import as_periods, period_units, without_views
 from ..status import BadInput
 from .limits import CELL, COLUMNS, NESTING, ROW, VALUE_BYTES, VALUES, Expansion
 from .table import Output, Row, Table
@@ -106,14 +106,27 @@ def write(file: IO[bytes], output: Output) -> None:
     source = open_parquet(original.file) if original else None
     own = source.schema_arrow if source else pa.schema([])
     kept = len(own) + len(_range_indexes(source) if source else ())
-    types = list(enumerate(_types(output)))[kept:]
+    taken, written = dict(_taken_columns(output)), 0
+    types = [(at, taken[at].type if at in taken else e) for at, e in enumerate(_types(output))][
+        kept:
+    ]
     fields = [each.with_name(name) for each, name in zip(own, output.columns, strict=False)]
     fields += [pa.field(_text(output.columns[at]), kind) for at, kind in types]
     schema = pa.schema(fields, own.metadata)
     with pq.ParquetWriter(file, schema) as writer:
         for arrays, rows in _batches(original, output.rows()):
-            arrays += [_array([row[at] for row in rows], kind) for at, kind in types]
-            writer.write_batch(pa.record_batch(arrays, schema=schema))
+            for at, kind in types:
+                exact = taken[at].slice(written, len(rows)) if at in taken else None
+                arrays.append(_array([row[at] for row in rows], kind) if exact is None else exact)
+            writer.write_table(pa.table(arrays, schema=schema))
+            written += len(rows)
+
+
+def _taken_columns(output: Output) -> Iterator[tuple[int, Any]]:
+    for first, original, rows in output.taken:
+        if isinstance(original, _Original):
+            table = without_views(open_parquet(original.file).read())
+            yield from enumerate(table.take(pa.array(rows, pa.int64())).columns, first)
 
 
 def _batches(

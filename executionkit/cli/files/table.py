@@ -150,6 +150,14 @@ def discard(file: IO[bytes]) -> None:
         file.close()
 
 
+class Taken(NamedTuple):
+    """An output's columns from `first` on are these rows of a table. `None` is an empty row."""
+
+    first: int
+    original: object
+    rows: Sequence[int | None]
+
+
 @dataclass(frozen=True)
 class Output:
     """What to write.
@@ -160,6 +168,7 @@ class Output:
         original: That of the `Table` which holds the columns before those.
         kinds: The Python type of a column's cells, for when it has none.
         users_last: This many columns at the end hold the user's own text again.
+        taken: If it has no `original`, where a writer can find some columns' exact types.
     """
 
     columns: Sequence[str]
@@ -169,3 +178,4 @@ class Output:
     kinds: Mapping[str, type] = field(default_factory=dict)
     needs_bom: bool = False
     users_last: int = 0
+    taken: Sequence[Taken] = ()

@@ -66,6 +66,7 @@ def missed_share(missed: Sequence[int], drawn: int, rows: int, found: int) -> Sh
         each * rows - len(sizes) for each in shares_of(counts, {}, drawn, rows)[True]
     )
     usual = sum(sizes) / len(sizes) if sizes else 1
-    others = share * usual, low * min(sizes, default=1), high * max(sizes, default=1)
+    most = max([*sizes, 1, found / rows])
+    others = share * usual, low * min(sizes, default=1), high * most
     totals = (sum(sizes) + max(each, 0) for each in others)
     return Share(*(each / (each + found) if each else 0.0 for each in totals))

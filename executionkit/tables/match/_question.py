@@ -1,5 +1,6 @@
 """Asking a model which of some candidates match a row."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -75,7 +76,9 @@ def _schema(**limits: Any) -> dict[str, Any]:
     return {"type": "object", "properties": {"matches": matches}, "required": ["matches"]}
 
 
-_REPLY = OutputSchema(_schema(), constrained=False)
+@functools.cache
+def _reply_schema() -> OutputSchema:
+    return OutputSchema(_schema(), constrained=False)
 
 
 def _constraint(count: int, provider: LLMProvider) -> dict[str, Any]:
@@ -89,7 +92,7 @@ def _constraint(count: int, provider: LLMProvider) -> dict[str, Any]:
 
 def _read(reply: str, count: int) -> list[int]:
     try:
-        numbers = _REPLY.read(reply)["matches"]
+        numbers = _reply_schema().read(reply)["matches"]
     except ValueError:
         fault = "is not a list of the candidates that match"
     else:

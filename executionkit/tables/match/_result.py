@@ -43,7 +43,7 @@ def right_names(right: Collection[object], left: Collection[object]) -> list[str
 
 def lines_of(matching: "Matching", reasons: Mapping[int, str] | None = None) -> Iterator[Line]:
     """`reasons` says why some rows that have no text were not sent. An empty row is no error."""
-    is_counted = bytearray(len(matching.rows))
+    is_counted, unfinished = bytearray(len(matching.rows)), matching.unfinished()
     groups = _number_groups(matching) if matching.is_one_table else None
     right_rows = matching.right.rows_by_text()
     for at, text in enumerate(matching.left.of_row):
@@ -53,7 +53,7 @@ def lines_of(matching: "Matching", reasons: Mapping[int, str] | None = None) -> 
             error = f"Not sent, since {reasons[at]}." if reasons and at in reasons else None
         else:
             row = matching.rows[text]
-            error = row.error if matching.is_finished(row) else _UNFINISHED
+            error = _UNFINISHED if text in unfinished else row.error
             # Equal rows are asked about once, and the first of them shows what that cost.
             usd, is_counted[text] = row.usd and (0.0 if is_counted[text] else row.usd), True
             matches = [] if groups else [*sorted(n for e in row.matches for n in right_rows[e])]
@@ -72,13 +72,13 @@ def _number_groups(matching: "Matching") -> list[int]:
 def summarize(matching: "Matching") -> Summary:
     groups = _number_groups(matching) if matching.is_one_table else None
     sizes, right_rows = Counter(groups), matching.right.rows_by_text()
-    kinds = Counter[str]()
+    kinds, unfinished = Counter[str](), matching.unfinished()
     for at, text in enumerate(matching.left.of_row):
         if text == NO_TEXT:
             kinds["empty"] += 1
-        elif not matching.is_finished(row := matching.rows[text]):
+        elif text in unfinished:
             kinds["unfinished"] += 1
-        elif row.error:
+        elif (row := matching.rows[text]).error:
             kinds["failed"] += 1
         elif groups:
             kinds["matched" if sizes[groups[at]] > 1 else "unmatched"] += 1

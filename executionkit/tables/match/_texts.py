@@ -74,9 +74,7 @@ def read_on(on: Any, *, is_one_table: bool) -> list[tuple[Hashable, Hashable]]:
     if isinstance(on, Mapping):
         pairs = list(on.items())
     elif isinstance(on, Iterable) and not isinstance(on, str | bytes):
-        # A set has another order in each process, and a journal would not know the prompt again.
-        names = sorted(on, key=str) if isinstance(on, set | frozenset) else on
-        pairs = [(name, name) for name in names]
+        pairs = [(name, name) for name in on]
     else:
         pairs = [(on, on)]
     if not pairs or not all(isinstance(each, str | int) for pair in pairs for each in pair):

@@ -87,8 +87,11 @@ async def match_rows(
     asker = Asker(run, provider, make_step(question), how)
     asker.check()
     check_search(candidates, seed)
-    names = list(zip(*read_on(on, is_one_table=right is None), strict=True))
+    pairs = read_on(on, is_one_table=right is None)
     frame, other = open_frame(left, "left"), None if right is None else open_frame(right, "right")
+    places = {name: at for at, name in enumerate(frame.columns)}
+    # In the table's order, so that another order of `on` is the same job to a journal.
+    names = list(zip(*sorted(pairs, key=lambda each: places.get(each[0], 0)), strict=True))
     own = _read(left, frame, names[0], "left table" if other else "table")
     others = _read(right, other, names[1], "right table") if other else own
     joined = right_names(other.columns, frame.columns) if other else []
@@ -111,7 +114,9 @@ async def match_rows(
         matching = await asyncio.to_thread(
             new_matching, own, others, candidates, seed, asker.report
         )
-        result_table()  # A table that cannot take new columns must fail before anything is paid.
+        # A table that cannot take new columns, or repeat a row, must fail before anything is paid.
+        result_table()
+        frame.with_columns([], [0, 0] * bool(other and own.of_row))
         run.partial = result_table
         await matching.run(asker.in_rounds())
         asker.report(str(summary := summarize(matching)))
