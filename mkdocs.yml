@@ -71,6 +71,7 @@ nav:
   - Matching tables: matching.md
   - The command: command.md
   - Budgets: budgets.md
+  - Daily and monthly caps: ledger.md
   - Existing apps: sdks.md
   - Planning a job: planning.md
   - Prompt caching: caching.md

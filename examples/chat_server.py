@@ -5,12 +5,13 @@
     AUTH="Authorization: Bearer $(curl -s -X POST 127.0.0.1:8000/users)"
     curl -N 127.0.0.1:8000/chat -H "$AUTH" --json '{"text": "Please refund order 1"}'
     curl 127.0.0.1:8000/approvals/ID -H "$AUTH" --json '{"approve": true}'
+    curl 127.0.0.1:8000/spend -H "$AUTH"
 
 It needs no key: a mock answers unless CHAT_MODEL names a model, as in "openai:gpt-6-luna". Its data
-is in chat.db, or the file that CHAT_DB names.
+is in chat.db, or the file that CHAT_DB names, and its spend is in a ledger beside that.
 
 Anyone who can reach it can sign up, and so get a new cap. So it listens only on loopback, and has a
-budget for all users together. Run one process: several would need a RedisBudget.
+budget for all users together. It runs two workers, which share the caps through the ledger.
 """
 
 import asyncio
@@ -19,10 +20,11 @@ import json
 import os
 import secrets
 import sqlite3
-from collections import defaultdict
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import uvicorn
@@ -37,8 +39,10 @@ from executionkit import (
     Budget,
     ExecutionKitError,
     Kit,
+    Ledger,
     LLMProvider,
     MockProvider,
+    Price,
     ToolCall,
     ToolError,
     get_provider,
@@ -46,10 +50,11 @@ from executionkit import (
 )
 
 SYSTEM = "You help the customers of a shop. Be brief."
-EVERYONE, EACH_USER = 2_000_000, 100_000  # Tokens.
+EVERYONE, EACH_DAY, EACH_MONTH = Budget(usd=100), Budget(usd=1), Budget(usd=20)
+LONGEST_TURN = 600  # Seconds. After that, a worker is taken to have died in it.
 GATE = ApprovalGate(lambda request: DEFER if request.subject == "refund" else True)
 TABLES = """
-CREATE TABLE IF NOT EXISTS users (id TEXT PRIMARY KEY, messages TEXT, tokens INTEGER);
+CREATE TABLE IF NOT EXISTS users (id TEXT PRIMARY KEY, messages TEXT, busy_until REAL);
 CREATE TABLE IF NOT EXISTS orders (user TEXT, number INTEGER, dollars INTEGER);
 CREATE TABLE IF NOT EXISTS refunds (user TEXT, number INTEGER, dollars INTEGER);
 CREATE TABLE IF NOT EXISTS pauses (id TEXT PRIMARY KEY, user TEXT, calls TEXT, state TEXT);
@@ -81,22 +86,30 @@ async def refund(db: sqlite3.Connection, user: str, number: int) -> str:
 
 
 class Assistant:
-    def __init__(self, provider: LLMProvider, path: str, system: str, each_user: int) -> None:
+    def __init__(self, provider: LLMProvider, path: str, system: str, each_day: Budget) -> None:
         self.db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self.db.executescript(TABLES)
-        [spent] = self.db.execute("SELECT coalesce(sum(tokens), 0) FROM users").fetchone()
-        self.kit = Kit(provider, max_cost=left_of(EVERYONE, spent), name="everyone")
-        self.system, self.each_user = system, each_user
-        self.locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.system, self.each_day = system, each_day
+        self.ledger = Ledger(f"{path}.spend")
+        self.kit = Kit(provider, max_cost=self.ledger.budget("everyone", day=EVERYONE))
+
+    @asynccontextmanager
+    async def conversation(self, user: str, feature: str) -> AsyncIterator[Kit]:
+        """A user has one turn at a time, whichever worker takes it."""
+        take = "UPDATE users SET busy_until = ?1 + ?2 WHERE id = ?3 AND busy_until < ?1 RETURNING *"
+        while not (rows := self.db.execute(take, [time.time(), LONGEST_TURN, user]).fetchall()):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        cap = self.ledger.budget(user, day=self.each_day, month=EACH_MONTH)
+        kit = self.kit.child(cap, user, messages=json.loads(rows[0][1]), tags={"feature": feature})
+        try:
+            yield kit
+        finally:
+            update = "UPDATE users SET messages = ?, busy_until = 0 WHERE id = ?"
+            self.db.execute(update, [json.dumps(kit.messages), user])
 
     async def turn(self, user: str, text: str | None, **resume: Any) -> dict[str, Any]:
         """Run a turn, and store all that it leaves."""
-        async with self.locks[user]:
-            query = "SELECT messages, tokens FROM users WHERE id = ?"
-            messages, spent = self.db.execute(query, [user]).fetchone()
-            kit = self.kit.child(
-                left_of(self.each_user, spent), user, messages=json.loads(messages)
-            )
+        async with self.conversation(user, "approval" if resume else "chat") as kit:
             tools = [partial(each, self.db, user) for each in (list_orders, refund)]
             try:
                 result = await kit.turn(
@@ -121,11 +134,6 @@ class Assistant:
                     row = pause, user, json.dumps(calls), json.dumps(error.state)
                     self.db.execute("INSERT INTO pauses VALUES (?, ?, ?, ?)", row)
                 return ending  # A vendor's message is not for our users.
-            finally:
-                lost = kit.usage.unconfirmed
-                spent += kit.usage.total_tokens + (lost.total_tokens if lost else 0)
-                update = "UPDATE users SET messages = ?, tokens = ? WHERE id = ?"
-                self.db.execute(update, [json.dumps(kit.messages), spent, user])
 
     async def reply(self, user: str, text: str) -> AsyncIterator[str]:
         """Lines of JSON: pieces of `text`, and then one with `done`, `waiting` or `error`."""
@@ -137,9 +145,9 @@ class Assistant:
 
 
 def create_app(
-    provider: LLMProvider, path: str, system: str = SYSTEM, each_user: int = EACH_USER
+    provider: LLMProvider, path: str, system: str = SYSTEM, each_day: Budget = EACH_DAY
 ) -> FastAPI:
-    assistant = Assistant(provider, path, system, each_user)
+    assistant = Assistant(provider, path, system, each_day)
     db = assistant.db
 
     @asynccontextmanager
@@ -185,16 +193,11 @@ def create_app(
         decisions = {call["tool_call_id"]: verdict.approve for call in calls}
         return await assistant.turn(user, None, resume=state, decisions=decisions)
 
-    @app.get("/usage")
-    async def usage(user: Annotated[str, Depends(signed_in)]) -> dict[str, int]:
-        [tokens] = db.execute("SELECT tokens FROM users WHERE id = ?", [user]).fetchone()
-        return {"tokens": tokens, "cap": each_user}
+    @app.get("/spend")
+    async def spend(user: Annotated[str, Depends(signed_in)]) -> list[dict[str, Any]]:
+        return await assistant.ledger.report(["day", "feature"], budget=user)
 
     return app
-
-
-def left_of(cap: int, spent: int) -> Budget:
-    return Budget(total_tokens=max(cap - spent, 0))
 
 
 def new_id() -> str:
@@ -215,9 +218,13 @@ def mock_reply(messages: list[dict[str, Any]]) -> str | ToolCall:
 
 def choose_provider() -> LLMProvider:
     model = os.environ.get("CHAT_MODEL")
-    return get_provider(model) if model else MockProvider(mock_reply)
+    return get_provider(model) if model else MockProvider(mock_reply, price=Price(1, 5))
+
+
+def app_for_worker() -> FastAPI:
+    return create_app(choose_provider(), os.environ.get("CHAT_DB", "chat.db"))
 
 
 if __name__ == "__main__":
-    app = create_app(choose_provider(), os.environ.get("CHAT_DB", "chat.db"))
-    uvicorn.run(app, host="127.0.0.1", port=int(os.environ.get("CHAT_PORT", "8000")))
+    app, port = f"{Path(__file__).stem}:app_for_worker", int(os.environ.get("CHAT_PORT", "8000"))
+    uvicorn.run(app, factory=True, host="127.0.0.1", port=port, workers=2)

@@ -28,6 +28,7 @@ from .errors import (
     ExecutionKitError,
     GuardrailError,
     JournalError,
+    LedgerError,
     LLMError,
     MaxIterationsError,
     PatternError,
@@ -38,6 +39,8 @@ from .errors import (
     ToolError,
 )
 from .kit import Kit
+from .ledger._totals import Alert
+from .ledger.ledger import Ledger, LedgerBudget
 from .observability import EventKind, TraceCallback, TraceEvent
 from .patterns._branches import fan_out
 from .patterns._cascade_plan import CascadePlan
@@ -118,6 +121,7 @@ _LOADED_ON_USE = {
 }
 
 __all__ = [
+    "Alert",
     "AnthropicProvider",
     "ApprovalDecision",
     "ApprovalDeniedError",
@@ -150,6 +154,9 @@ __all__ = [
     "LLMError",
     "LLMProvider",
     "LLMResponse",
+    "Ledger",
+    "LedgerBudget",
+    "LedgerError",
     "LocalProvider",
     "MaxIterationsError",
     "MockProvider",

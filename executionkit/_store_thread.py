@@ -1,4 +1,4 @@
-"""The one thread that talks to Redis, so that a settlement outlives its caller's loop."""
+"""A thread that talks to a store of budgets, so that a settlement outlives its caller's loop."""
 
 import asyncio
 import atexit
@@ -10,14 +10,13 @@ import multiprocessing.util
 import os
 import socket
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
 
-from ..._background import BACKGROUND
-from ..._util.process import LoopThread
-from ...observability import logger
-from ._connection import Connection
+from ._background import BACKGROUND
+from ._util.process import LoopThread
+from .observability import logger
 
 T = TypeVar("T")
 
@@ -32,16 +31,20 @@ class _Loop(asyncio.SelectorEventLoop):
             return socket.getaddrinfo(host, port, **options)
 
 
-class _RedisThread(LoopThread):
-    def __init__(self) -> None:
+class StoreThread(LoopThread):
+    """Each of its queues has a list, `updates`, of what must be delivered before the process ends.
+
+    Args:
+        title: Names the store in a warning.
+    """
+
+    def __init__(self, title: str) -> None:
         super().__init__()
-        # Each budget's totals as last seen. They are kept here because a budget that is made for
-        # one call takes its queue with it. A forked child keeps them too.
-        self.last_seen: OrderedDict[tuple[str, str], dict[str, Any]] = OrderedDict()
+        self._title = title
+        atexit.register(self.drain)
 
     def reset(self) -> None:
         super().reset()
-        self._connections: dict[str, Connection] = {}
         self._queues: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
         # Waking another thread costs more than the pause of a request, so wake-ups are batched.
@@ -62,7 +65,7 @@ class _RedisThread(LoopThread):
             return cast(T, queue)
 
     def post(self, function: Callable[..., None], *args: object) -> None:
-        """Call `function` on the Redis thread's loop. Posts run in order."""
+        """Call `function` on this thread's loop. Posts run in order."""
         loop = self._loop or self.loop()
         self._posted.append((function, args))
         if not self._is_woken:
@@ -70,15 +73,10 @@ class _RedisThread(LoopThread):
             loop.call_soon_threadsafe(self._run_posted, context=contextvars.Context())
 
     def wake(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
-        """From the Redis thread's loop, set an event of another."""
+        """From this thread's loop, set an event of another."""
         if not self._events:
             asyncio.get_running_loop().call_soon(self._set_events)
         self._events.setdefault(loop, []).append(event)
-
-    def connection(self, url: str) -> Connection:
-        if url not in self._connections:
-            self._connections[url] = Connection(url)
-        return self._connections[url]
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -117,20 +115,20 @@ class _RedisThread(LoopThread):
                     await asyncio.sleep(0.005)
         except TimeoutError:
             logger.warning(
-                "Redis could not be reached before exit, so %d calls were not settled. Their "
+                "%s could not be reached before exit, so %d calls were not settled. Their "
                 "leases will count as unconfirmed spend.",
+                self._title,
                 sum(len(queue.updates) for queue in queues),
             )
             for queue in queues:
                 queue.updates.clear()
-        for connection in list(self._connections.values()):
-            await connection.close()
+        await self._close(queues)
+
+    async def _close(self, queues: list[Any]) -> None:
+        for queue in queues:
+            await queue.close()
 
 
 def _set_all(events: list[asyncio.Event]) -> None:
     for event in events:
         event.set()
-
-
-REDIS_THREAD = _RedisThread()
-atexit.register(REDIS_THREAD.drain)

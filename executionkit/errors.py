@@ -171,5 +171,9 @@ class FatalError(ExecutionKitError):
     """Internal. Every other call would fail in the same way, so a batch stops."""
 
 
+class LedgerError(FatalError):
+    """A ledger cannot be used, so no call was sent. It is never retried, and stops a batch."""
+
+
 class UnknownCostError(FatalError, ValueError):
     """Internal. A budget cannot hold for any call like this one, which lacks a price or a bound."""

@@ -87,6 +87,7 @@ class Kit:
         messages: A conversation for `turn` to go on from. It is copied.
         name: Names the budget in errors and events.
         settings: Apply to every call, including those of judges and tools.
+        tags: Stored with each call's spend in a `Ledger`, as in `scope`.
 
     Attributes:
         messages: The whole conversation, as a JSON-ready list. Between turns, it is yours to
@@ -104,6 +105,7 @@ class Kit:
         messages: Sequence[Mapping[str, Any]] | None = None,
         name: str | None = None,
         settings: ModelSettings | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> None:
         check_provider(provider)
         self.provider = provider
@@ -116,6 +118,7 @@ class Kit:
             retry=retry,
             journal=journal,
             settings=settings,
+            tags=tags,
             _names_caller=True,
         )
 
@@ -146,6 +149,7 @@ class Kit:
         *,
         messages: Sequence[Mapping[str, Any]] | None = None,
         settings: ModelSettings | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> Kit:
         """A Kit with its own usage, cap and conversation, inside this one's budget.
 
@@ -154,7 +158,12 @@ class Kit:
         """
         child = Kit(self.provider, messages=messages)
         child._scope = Scope(
-            max_cost, name=name, parent=self._scope, settings=settings, _names_caller=True
+            max_cost,
+            name=name,
+            parent=self._scope,
+            settings=settings,
+            tags=tags,
+            _names_caller=True,
         )
         return child
 

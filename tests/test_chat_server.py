@@ -5,12 +5,14 @@ import contextlib
 import json
 import socket
 import sqlite3
+import sys
 
 import httpx
 import pytest
 
-from executionkit import MockProvider, PermanentError, Provider, ToolCall
+from executionkit import Budget, MockProvider, PermanentError, Price, Provider, ToolCall
 from tests.loopback import Server
+from tests.services import Service, free_port
 from tests.support import reply
 
 pytest.importorskip("fastapi")
@@ -21,6 +23,7 @@ from examples import chat_server  # noqa: E402
 
 @contextlib.asynccontextmanager
 async def serving(provider, path, **options):
+    provider.price = Price(1, 1)
     app = chat_server.create_app(provider, str(path), **options)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -153,18 +156,19 @@ async def test_a_disconnect_is_charged_what_the_call_cost(db):
             lines = response.aiter_lines()
             await anext(lines)
         await lines.aclose()
-        assert (await client.get("/usage", headers=ada)).json()["tokens"] == 0  # It is in flight.
+        assert (await client.get("/spend", headers=ada)).json() == []  # It is in flight.
         vendor.finish.set()
         assert "done" in (await chat(client, ada))[-1]
-        assert (await client.get("/usage", headers=ada)).json()["tokens"] == 24
+        [row] = (await client.get("/spend", headers=ada)).json()
+        assert (row["feature"], row["tokens"], row["usd"]) == ("chat", 24, "0.000024")
 
 
 async def test_one_users_cap_outlasts_a_restart_and_leaves_the_others_served(db):
     model = MockProvider([reply("ok", input_tokens=1000, output_tokens=1000)])
-    async with serving(model, db, each_user=2500) as client:
+    async with serving(model, db, each_day=Budget(usd=0.0025)) as client:
         ada, bob = await sign_up(client), await sign_up(client)
         assert "done" in (await chat(client, ada))[-1]
-    async with serving(model, db, each_user=2500) as client:
+    async with serving(model, db, each_day=Budget(usd=0.0025)) as client:
         assert await chat(client, ada) == [{"error": "BudgetExhaustedError"}]
         assert (await chat(client, bob))[0] == {"text": "ok"}
     assert [len(call.messages) for call in model.calls] == [2, 2]
@@ -184,3 +188,22 @@ async def test_it_runs_with_no_key(monkeypatch, db):
     async with serving(chat_server.choose_provider(), db) as client:
         lines = await chat(client, await sign_up(client), "Hello")
     assert "".join(line.get("text", "") for line in lines) == "I am a mock. I was told: Hello"
+
+
+@pytest.mark.slow
+async def test_its_two_workers_share_a_users_spend_and_conversation(db):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+
+    def is_ready():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/docs", trust_env=False).is_success
+
+    env = {"CHAT_DB": str(db), "CHAT_PORT": str(port), "CHAT_MODEL": ""}
+    with Service([sys.executable, chat_server.__file__], port, url, is_ready, env):
+        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as client:
+            ada = await sign_up(client)
+            await asyncio.gather(*(chat(client, ada, f"Hello {n}") for n in range(20)))
+            rows = (await client.get("/spend", headers=ada)).json()
+    assert sum(row["llm_calls"] for row in rows) == 20
+    with contextlib.closing(sqlite3.connect(db)) as connection:
+        assert len(json.loads(connection.execute("SELECT messages FROM users").fetchone()[0])) == 40

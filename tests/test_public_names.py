@@ -10,22 +10,22 @@ import executionkit
 
 EXPORTS = {
     "executionkit": """
-        AnthropicProvider ApprovalDecision ApprovalDeniedError ApprovalGate ApprovalPendingError
-        ApprovalRequest ApprovalTimeoutError BatchStream BatchedProvider Budget BudgetExhaustedError
-        BudgetLease BudgetLike CallStream CascadePlan ConsensusFailedError ContextLengthError
-        CostTracker DEFAULT_RETRY DEFER Document EventKind ExecutionKitError FallbackProvider
-        GuardrailError Image Journal JournalError Kit LLMError LLMProvider LLMResponse LocalProvider
-        MaxIterationsError MockProvider ModelProfile ModelSettings Node Outcome PatternError
-        PatternResult PatternRun PermanentError Price Provider ProviderError Quote RateLimit
-        RateLimitError RefusalError RetryConfig RunStream Scope SharedBudget SharedRateLimit
-        StreamingProvider TerminationReason TokenUsage Tool ToolCall ToolCallingProvider ToolError
-        TraceCallback TraceEvent VotingStrategy assistant_message batch batch_sync best_of
-        best_of_sync cascade cascade_sync checked_complete checked_stream complete complete_sync
-        consensus consensus_sync embed embed_sync evaluate evaluate_sync extract_json fan_out
-        get_provider guarded iter_batch map_reduce map_reduce_sync map_rows map_rows_sync pipe
-        match_rows match_rows_sync
-        pipe_sync quote quote_sync react_loop react_loop_sync refine_loop refine_loop_sync run_sync
-        scope stream structured structured_sync system_message tool tool_message tune_cascade
+        Alert AnthropicProvider ApprovalDecision ApprovalDeniedError ApprovalGate
+        ApprovalPendingError ApprovalRequest ApprovalTimeoutError BatchStream BatchedProvider Budget
+        BudgetExhaustedError BudgetLease BudgetLike CallStream CascadePlan ConsensusFailedError
+        ContextLengthError CostTracker DEFAULT_RETRY DEFER Document EventKind ExecutionKitError
+        FallbackProvider GuardrailError Image Journal JournalError Kit LLMError LLMProvider
+        LLMResponse Ledger LedgerBudget LedgerError LocalProvider MaxIterationsError MockProvider
+        ModelProfile ModelSettings Node Outcome PatternError PatternResult PatternRun PermanentError
+        Price Provider ProviderError Quote RateLimit RateLimitError RefusalError RetryConfig
+        RunStream Scope SharedBudget SharedRateLimit StreamingProvider TerminationReason TokenUsage
+        Tool ToolCall ToolCallingProvider ToolError TraceCallback TraceEvent VotingStrategy
+        assistant_message batch batch_sync best_of best_of_sync cascade cascade_sync
+        checked_complete checked_stream complete complete_sync consensus consensus_sync embed
+        embed_sync evaluate evaluate_sync extract_json fan_out get_provider guarded iter_batch
+        map_reduce map_reduce_sync map_rows map_rows_sync match_rows match_rows_sync pipe pipe_sync
+        quote quote_sync react_loop react_loop_sync refine_loop refine_loop_sync run_sync scope
+        stream structured structured_sync system_message tool tool_message tune_cascade
         tune_cascade_sync user_message workflow workflow_sync
     """,
     "executionkit.agents": """

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from .._util.checks import check_type
 from .._util.frozen import plain, to_data
 from .._util.process import after_fork
 from ..approval import DEFER, Answer, ApprovalDecision, ApprovalRequest
+from ..engine.budget.shared import JointBudget
 from ..engine.scope import CONTEXT
 from ..errors import ApprovalPendingError, ExecutionKitError
 from ..journal import journal_in
@@ -299,7 +301,11 @@ class Use:
         context = CONTEXT.get()
         self._id, self._journal, self.is_spent = state_id, journal_in(context), False
         self._caller = context.place.path, context.place.names
-        self._user = _User(None, None)
+        self._user, self._budgets, self._token = (
+            _User(None, None),
+            context.budgets.shared,
+            secrets.token_hex(8),
+        )
         if self._journal:
             self._user = _User((self._journal.store.path, *self._caller), self._journal.run)
 
@@ -312,7 +318,10 @@ class Use:
 
     async def spend(self) -> bool:
         """Whether a tool may start."""
-        if not self.is_spent and not await self._is_allowed_by_journal():
+        if not (
+            self.is_spent
+            or (await self._is_allowed_by_ledgers() and await self._is_allowed_by_journal())
+        ):
             return False
         with _LOCK:
             if not self.is_spent:
@@ -325,6 +334,15 @@ class Use:
     def end(self) -> None:
         if self.is_spent:
             _UNDER_WAY.discard(self._id)
+
+    async def _is_allowed_by_ledgers(self) -> bool:
+        stores = {each._store: each for each in self._budgets if isinstance(each, JointBudget)}
+        if not (stores and self.is_allowed()):
+            return not stores
+        from ..journal.format import digest
+
+        user = digest(list(map(str, self._user.caller))) if self._user.caller else self._token
+        return all([await each._use_once(f"state {self._id}", user) for each in stores.values()])
 
     async def _is_allowed_by_journal(self) -> bool:
         if self._journal is None:

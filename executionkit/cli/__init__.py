@@ -8,21 +8,14 @@ import click
 
 from ..tables.match._question import DEFAULT_QUESTION
 from .compare import compare_jobs
-from .flags import (
-    EXISTING_FILE,
-    NEW_FILE,
-    flag,
-    job_flags,
-    model_flags,
-    one,
-    read_flags,
-    read_model_flags,
-)
+from .flags import job_flags, model_flags, read_flags, read_model_flags
 from .journal import accept_new_host, export_replies, show_journal, write_off_spend
 from .match import match_files
+from .options import EXISTING_FILE, NEW_FILE, flag, one
 from .process import handling_signals_and_warnings
 from .quote import quote_job
 from .run import run_job
+from .spend import show_spend, write_off_budget
 
 _STATUSES = """\b
 Exit status:
@@ -160,3 +153,31 @@ def journal(file: Path, export: Path | None, write_off: bool, accept_host: str |
             accept_new_host(file, accept_host)
         else:
             show_journal(file)
+
+
+@main.command()
+@click.argument("ledger", required=False)
+@flag("--by", "A,B", "Any of budget, day, month, model and your tags.", default="budget")
+@one("--name", "NAME", "Count only the calls under this budget.")
+@one("--since", "DATE", "The first day, such as 2026-12-01.")
+@one("--until", "DATE", "The last day.")
+@one("--export", "FILE", "Write the report as a table.", type=NEW_FILE)
+@click.option(
+    "--write-off",
+    is_flag=True,
+    help="Forgive the unconfirmed spend of --name, once you have checked the vendor's bill.",
+)
+def spend(ledger: str | None, name: str | None, write_off: bool, **flags: Any) -> None:
+    """Show what was spent under a ledger's budgets.
+
+    LEDGER is a file or a redis:// URL. The default is the file in your data folder.
+    """
+    if write_off and (name is None or any(flags[each] for each in ("since", "until", "export"))):
+        raise click.UsageError(
+            "--write-off takes --name, and forgives all days. Give no other flag."
+        )
+    with handling_signals_and_warnings():
+        if write_off and name is not None:
+            write_off_budget(ledger, name)
+        else:
+            show_spend(ledger, budget=name, **flags)

@@ -4,19 +4,26 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ..ledger.ledger import LedgerBudget
 from ..types import Budget, Price
 from .files.instructions import read_instructions, read_labels
+from .lasting import LASTING_FLAGS, read_lasting_flags
+from .options import (
+    EXISTING_FILE,
+    NEW_FILE,
+    Decorator,
+    flag,
+    one,
+    read_dollars,
+    read_price,
+    with_flags,
+)
 from .status import BadInput
-
-EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-NEW_FILE = click.Path(readable=False, path_type=Path)
-
 
 _FILE_NAME = re.compile(r"@?[^\s{}]+\.(txt|md|csv|tsv|xlsx|json|ya?ml|prompt)", re.IGNORECASE)
 
@@ -33,6 +40,7 @@ class ModelFlags:
     model: str
     out: Path | None
     usd: Budget | None
+    lasting: LedgerBudget | None
     seed: int
     system: str | None
     max_tokens: int | None
@@ -46,6 +54,10 @@ class ModelFlags:
     @property
     def is_local(self) -> bool:
         return self.model.strip().lower().partition(":")[0] == "local"
+
+    @property
+    def has_cap(self) -> bool:
+        return self.usd is not None or bool(self.lasting and self.lasting.budget.usd is not None)
 
     @property
     def journal(self) -> Path | None:
@@ -98,7 +110,7 @@ def _read_models(given: dict[str, Any], takes_several: bool) -> list[dict[str, A
     """Takes each model's own flags out of `given`, and reads the system prompt."""
     given["system"] = given["system"] and _not_a_file("--system", given["system"])
     _read_from_file(given, "system", read_instructions)
-    models = given.pop("model")
+    given["lasting"], models = read_lasting_flags(given), given.pop("model")
     urls = _for_each(models, "--base-url", given.pop("base_url"), takes_several)
     prices = _for_each(models, "--price", given.pop("price"), takes_several)
     different = dict.fromkeys(zip(models, urls, prices, strict=True))
@@ -131,37 +143,6 @@ def _not_a_file(flag: str, text: str) -> str:
     return text
 
 
-def _once(context: click.Context, flag: click.Parameter, values: Sequence[Any]) -> Any:
-    """Otherwise the last would silently replace the others."""
-    if any(each != values[0] for each in values):
-        raise click.BadParameter("it is given twice, and only one can count. Drop the other.")
-    return values[0] if values else None
-
-
-def _dollars(text: str) -> Decimal:
-    return Decimal(text.strip().removeprefix("$"))
-
-
-def _budget(text: str) -> Budget:
-    try:
-        return Budget(usd=_dollars(text))
-    except (ValueError, ArithmeticError):
-        raise ValueError(f"give dollars, such as 2.50, not {text!r}.") from None
-
-
-def _price(text: str) -> Price:
-    try:
-        price = Price(*map(_dollars, text.split(",")))
-        if price.cached_input is not None and price.cached_input >= price.input:
-            raise ValueError  # As in "0,25,2", which has a decimal comma.
-        return price
-    except (TypeError, ValueError, ArithmeticError):
-        raise ValueError(
-            f"give the dollars for a million tokens in and out, such as 0.25,2, not {text!r}. "
-            "A lower rate for cached input may follow, and then one for cache writes."
-        ) from None
-
-
 def _count(text: str) -> int:
     if not (str(text).isdecimal() and int(text)):
         raise ValueError(f"give a whole number from 1, not {text!r}.")
@@ -176,17 +157,6 @@ def _labels(text: str) -> dict[str, None]:
             "from a file, use --labels-file."
         )
     return labels
-
-
-def flag(name: str, value: str, help: str, **more: Any) -> Any:
-    return click.option(name, metavar=value, help=help, **more)
-
-
-def one(name: str, value: str, help: str, **more: Any) -> Any:
-    return flag(name, value, help, multiple=True, callback=_once, **more)
-
-
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 def job_flags(out_help: str, *own: Any, needs_out: bool = False) -> Decorator:
@@ -234,9 +204,10 @@ def model_flags(out_help: str, *own: Any, needs_out: bool) -> Decorator:
         flag(
             "--usd",
             "CAP",
-            "The most to spend, in all runs together. A paid model needs it.",
-            type=_budget,
+            "The most to spend, in all runs together. A paid model needs a cap.",
+            type=read_dollars,
         ),
+        LASTING_FLAGS,
         flag("--seed", "N", "Decides which rows are drawn.", type=click.IntRange(0), default=0),
         one("--system", "TEXT", "The system prompt."),
         one("--system-file", "FILE", "Read the system prompt from a file.", **text_file),
@@ -252,7 +223,7 @@ def model_flags(out_help: str, *own: Any, needs_out: bool) -> Decorator:
             "--price",
             "IN,OUT",
             "Dollars for a million tokens, if not known. A third figure is for cached input.",
-            type=_price,
+            type=read_price,
             **several,
         ),
         flag("--encoding", "NAME", "The encoding of FILE.", default="utf-8-sig", show_default=True),
@@ -261,9 +232,4 @@ def model_flags(out_help: str, *own: Any, needs_out: bool) -> Decorator:
         ),
     ]
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for each in reversed(flags):
-            command = each(command)
-        return command
-
-    return decorate
+    return with_flags(*flags)

@@ -14,6 +14,8 @@ _QUOTED = r"""(?P<quoted>(?<![^\s(\[])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))""
 # Each phrase that names something in Python, and what a user of the command can do. In order.
 _PHRASES = {
     r"\b(?:usd in )?max_cost\b": "--usd",
+    r"([Rr]aise) its (day|month) limit": r"\1 --usd-per-\2",
+    r"its write_off\(\)": "`executionkit spend --name NAME --write-off`",
     r"([Rr]aise) the budget": r"\1 --usd",
     r"write_off\(\) on the journal or the RedisBudget|journal\.write_off\(\)": (
         "`executionkit journal FILE --write-off`"
@@ -40,7 +42,7 @@ _PHRASES = {
     r" Raise timeout to wait on\.": "",
     r"Raise max_retries, simplify the schema,": "Simplify --schema,",
     r"^(votes|known|explode|agreement|confidence) (must|gives|names|needs|is)": r"--\1 \2",
-    r"^(question|candidates|on) (must|has|pairs)": r"--\1 \2",
+    r"^(question|candidates|on|timezone|name|since|until|by) (must|has|pairs|takes)": r"--\1 \2",
     r"needs labels,": "needs --labels or --labels-file,",
     r"that of agreement": "that of --agreement",
     r"go with sample": "go with --sample",
@@ -87,7 +89,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def dollars(usd: Decimal) -> str:
+def dollars(usd: Decimal | int) -> str:
     return format_usd(float(usd))
 
 

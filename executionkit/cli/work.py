@@ -20,6 +20,7 @@ from ..tables._asking import Asker
 from ..types import Price
 from .files import check_output, is_same_file
 from .flags import ModelFlags
+from .lasting import describe_windows
 from .process import StopRequest
 from .progress import say
 from .status import BadInput, Status, Stopped
@@ -46,7 +47,7 @@ class PaidWork:
     def check_cap_can_hold(self, prompts: Iterable[object]) -> None:
         """Some models bill for work that has no bound. With no pilot, nothing is sent."""
         try:
-            if self._flags.usd and (first := list(itertools.islice(prompts, 1))):
+            if self._flags.has_cap and (first := list(itertools.islice(prompts, 1))):
                 quote_sync(self.provider, first, self.step, pilot=0, **self.options)
         except (ValueError, ExecutionKitError) as error:
             raise BadInput(describe_error(error)) from None
@@ -54,6 +55,7 @@ class PaidWork:
     @contextlib.contextmanager
     def spending(self) -> Iterator[Scope]:
         """The scope of the cap and the journal."""
+        lasting = self._flags.lasting
         try:
             journal = Journal(self._flags.journal) if self._flags.journal else None
         except JournalError as error:
@@ -63,8 +65,10 @@ class PaidWork:
                 self._journal = journal
                 if journal:
                     self._read_journal(journal)
-                with scope(self._flags.usd, journal=journal) as cap:
+                with scope(lasting), scope(self._flags.usd, journal=journal) as cap:
                     yield cap
+                if lasting and (windows := describe_windows(lasting)):
+                    say(windows)
         except JournalError as error:
             raise Stopped(describe_error(error)) from None
 
@@ -106,7 +110,7 @@ class PaidWork:
         if batches := self.open_batches:
             say(f"Vendor batches still open: {batches:,}. The same command collects them.")
         elif has_replies:
-            say(f"The replies so far are in {self._flags.journal}. The same command goes on.")
+            say(f"The replies so far are in {self._flags.journal}. The next run goes on from them.")
 
 
 def check_out(flags: ModelFlags) -> None:
@@ -139,15 +143,15 @@ def _check_price(info: ProviderInfo, flags: ModelFlags) -> None:
     unknown = f"No price is known for {flags.model}{' at that address' * bool(flags.base_url)}"
     remedy = "Pass --price IN,OUT, in dollars for a million tokens"
     if info.state.pricing:
-        if flags.usd is None and info.price != Price(0, 0):
+        if not flags.has_cap and info.price != Price(0, 0):
             raise BadInput(
                 f"{flags.model} is paid for, so it needs a cap. Pass the most that you want to "
                 "spend, as in --usd 5."
             )
     elif info.profile._vendor not in _OWN_SERVERS:
         raise BadInput(
-            f"{unknown}, so no cap could hold. {remedy}{', and --usd CAP' * (flags.usd is None)}. "
+            f"{unknown}, so no cap could hold. {remedy}{', and --usd CAP' * (not flags.has_cap)}. "
             "For a server that costs nothing, pass --price 0,0."
         )
-    elif flags.usd:
+    elif flags.has_cap:
         raise BadInput(f"{unknown}, so --usd cannot hold. {remedy}, or drop --usd.")

@@ -26,8 +26,8 @@ from ..provider import LLMProvider
 from ..types import LLMResponse
 from . import billing
 from .budget.overruns import exceeds
-from .budget.reservations import Cap, Reservation, budget_error, budget_title
-from .budget.shared import SharedReservation
+from .budget.reservations import Cap, Reservation, budget_error, budget_title, name_of_limit
+from .budget.shared import Claim, SharedReservation
 from .deltas import Deltas, TypedOutput
 from .messages import spent_on_reasoning
 from .pacing import RateSlot
@@ -220,6 +220,8 @@ class Attempt(SendObserver):
             response = await self._send_and_settle()
             if self._stored:
                 await self._stored
+            if self._shared:
+                await self._shared.alerted()
         except BaseException as error:
             if span.listeners:
                 await span.emit_error("llm_call_error", await self._trace_cost(), error)
@@ -308,9 +310,10 @@ class Attempt(SendObserver):
                     timer.cancel()
 
     async def _reserve_on_budgets(self, pace: Callable[..., Awaitable[None]] | None = None) -> None:
-        local, budgets = self._reservation, self._call.context.budgets.shared
-        if budgets:
-            self._shared = SharedReservation(self._worst, local, budgets, self._on_budget_wait)
+        local, budgets = self._reservation, self._call.context.budgets
+        if budgets.shared:
+            claim = Claim(self._worst, self._info.name, budgets.tags)
+            self._shared = SharedReservation(claim, local, budgets.shared, self._on_budget_wait)
             await self._shared.acquire(self._info.state, pace)
             self._max_tokens, self._clamped_by = self._shared.output_limit()
             return
@@ -384,7 +387,8 @@ class Attempt(SendObserver):
         error = budget_error(
             limit,
             f"{budget_title(limit.name)} had room for only {self._max_tokens:,} output tokens, and "
-            f"the reply was cut there.{spent_on_reasoning(response)} Raise max_cost.",
+            f"the reply was cut there.{spent_on_reasoning(response)} "
+            f"Raise {name_of_limit(limit)}.",
         )
         error.partial = error.metadata["response"] = response
         return error

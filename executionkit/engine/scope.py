@@ -26,6 +26,7 @@ from ..errors import ExecutionKitError
 from ..observability import Listeners, TraceCallback, logger, read_listeners
 from ..types import Budget, LLMResponse, TokenUsage
 from .budget.reservations import Cap
+from .budget.tags import read_tags
 from .place import Place
 from .pools import Loops, Values, pass_to_pools
 from .retry import DEFAULT_RETRY, RetryConfig
@@ -52,6 +53,7 @@ class Budgets(NamedTuple):
     caps: tuple[Cap, ...] = ()  # Newest account first, which is the order of reserving.
     shared: tuple[SharedBudget, ...] = ()  # Sorted by name, so that no two calls deadlock.
     priority: int = 0  # All calls of a batch item have this place in a budget's queue.
+    tags: Mapping[str, str] = {}  # A ledger's history has these with each call.
 
     def limits(self) -> list[Budget]:
         return [each.budget for each in self.caps + self.shared]
@@ -220,13 +222,14 @@ class Scope:
         journal: BaseJournal | None = None,
         parent: Scope | None = None,
         settings: ModelSettings | None = None,
+        tags: Mapping[str, str] | None = None,
         _tracker: CostTracker | None = None,
         _names_caller: bool = False,
     ) -> None:
         check_type("name", name, str)
         check_type("retry", retry, RetryConfig)
         check_type("settings", settings, ModelSettings)
-        budget = read_budget(max_cost)
+        budget, self._tags = read_budget(max_cost), tags if tags is None else read_tags(tags)
         self._account = Account() if _tracker is None else _tracker._account
         self._cap = Cap.of(self._account, budget, name) if isinstance(budget, Budget) else None
         self._shared = None if isinstance(budget, Budget) else budget
@@ -337,14 +340,16 @@ class Scope:
         return Context(self._add_budgets(budgets), defaults, trace, waits, place, stages, outer)
 
     def _add_budgets(self, budgets: Budgets) -> Budgets:
-        scopes, accounts, caps, shared, priority = budgets
+        scopes, accounts, caps, shared, priority, tags = budgets
         if self._account not in accounts:  # An agent and its tool may share a tracker.
             accounts = self._account, *accounts
         if self._cap:
             caps = tuple(sorted((self._cap, *caps), key=_SERIAL, reverse=True))
         if self._shared and self._shared not in shared:
             shared = tuple(sorted((self._shared, *shared), key=lambda each: each.name))
-        return Budgets((self, *scopes), accounts, caps, shared, priority)
+        if self._tags:
+            tags = read_tags({**tags, **self._tags}) if tags else self._tags
+        return Budgets((self, *scopes), accounts, caps, shared, priority, tags)
 
 
 class ThisThreadOnly:
@@ -368,6 +373,7 @@ def scope(
     trace: Listeners | None = None,
     journal: BaseJournal | None = None,
     settings: ModelSettings | None = None,
+    tags: Mapping[str, str] | None = None,
 ) -> Scope:
     """Count, cap and trace every call made inside a `with` block, in sync or async code.
 
@@ -384,9 +390,18 @@ def scope(
         journal: A `Journal`, to record and replay the calls inside. Its recorded spend counts
             against `max_cost`.
         settings: Apply to every call inside, including those of judges and tools.
+        tags: A `Ledger` stores these with the spend of each call inside, and can report by them.
+            They are added to those of the scopes around it. A call may have 16, each with a name
+            of up to 64 characters and a text of up to 256.
     """
     made = Scope(
-        max_cost, name=name, trace=trace, journal=journal, settings=settings, _names_caller=True
+        max_cost,
+        name=name,
+        trace=trace,
+        journal=journal,
+        settings=settings,
+        tags=tags,
+        _names_caller=True,
     )
     made._around = CONTEXT.get().budgets.scopes
     return made
@@ -399,7 +414,12 @@ def remaining_in(scopes: Iterable[Scope]) -> Budget:
             budgets.append(each._account.remaining(each._cap.budget))
         if each._shared:
             budgets.append(each._shared.remaining)
+    return least_of(budgets)
+
+
+def least_of(budgets: Iterable[Budget]) -> Budget:
     least: dict[str, Any] = {}
+    budgets = list(budgets)
     for name in MEASURES:
         limits = (getattr(budget, name) for budget in budgets)
         least[name] = min((limit for limit in limits if limit is not None), default=None)

@@ -4,7 +4,7 @@ import json
 import sys
 from functools import partial
 
-from executionkit import Budget, Journal, batch_sync, consensus, scope
+from executionkit import Budget, Journal, Ledger, batch_sync, consensus, scope
 from tests.vendor_batches.conftest import batched
 
 CAP = Budget(usd=4)
@@ -12,7 +12,9 @@ CAP = Budget(usd=4)
 if __name__ == "__main__":
     api, url, path, count, *redis = sys.argv[1:]
     shared = None
-    if redis:
+    if redis[1:] == ["ledger"]:
+        shared = Ledger(redis[0]).budget(path, day=CAP)
+    elif redis:
         from executionkit.integrations.redis import RedisBudget
 
         shared = RedisBudget(redis[0], path, CAP, lease_seconds=1)

@@ -16,6 +16,7 @@ import asyncio
 import heapq
 import itertools
 from collections.abc import Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from ..._amounts import LOCK, MEASURES, NOTHING, ZERO, Account, Charge, Spend, limits_of, to_usd
@@ -29,6 +30,14 @@ from ...types import Budget
 next_priority = itertools.count(1).__next__  # A place in the queues. Lower numbers go first.
 
 
+class Window(NamedTuple):
+    """One period of a shared budget that has several."""
+
+    budget: SharedBudget
+    kind: str
+    resets_at: datetime | None
+
+
 class Cap(NamedTuple):
     """A budget that limits an account."""
 
@@ -36,6 +45,7 @@ class Cap(NamedTuple):
     budget: Budget
     name: str | None
     limits: tuple[tuple[int, int], ...]  # An index into MEASURES, and its limit.
+    window: Window | None = None
 
     @classmethod
     def of(cls, account: Account, budget: Budget, name: str | None) -> Cap:
@@ -160,7 +170,8 @@ class Reservation:
                 break
         else:
             return None
-        self._clamp()
+        self.max_tokens, self.clamped_by = clamp(self._worst, self.caps)
+        self._need = self._worst.at(self.max_tokens)
         for index, cap in enumerate(self.caps):
             first = _first_waiter(cap.account)
             if first is None or first._priority >= self._priority:
@@ -170,21 +181,6 @@ class Reservation:
                     self._refuse_deadlock(cap)
             return index
         return None
-
-    def _clamp(self) -> None:
-        """Fit `max_tokens` to settled spend alone: what others hold will mostly come back."""
-        fixed, per_token = self._worst.fixed.measures(), self._worst.per_token.measures()
-        self.max_tokens, self.clamped_by, least = self._worst.max_tokens, None, self._worst.least
-        for cap in self.caps:
-            used = cap.account.settled.total().measures()
-            for measure, limit in cap.limits:
-                room, each = limit - used[measure] - fixed[measure], per_token[measure]
-                if room < each * least:
-                    need = fixed[measure] + each * least
-                    raise exhausted_error(cap, measure, need, least if any(per_token) else 0)
-                if each and room // each < self.max_tokens:
-                    self.max_tokens, self.clamped_by = room // each, cap
-        self._need = self._worst.at(self.max_tokens)
 
     def _refuse_deadlock(self, cap: Cap) -> None:
         blocked = set(self._blocked)
@@ -225,6 +221,25 @@ class Reservation:
         return left
 
 
+def clamp(worst: WorstCase, caps: Sequence[Cap]) -> tuple[int, Cap | None]:
+    """The `max_tokens` that fits, and the cap that lowered it. Raises if none fits.
+
+    Only settled spend counts, since what others hold will mostly come back.
+    """
+    fixed, per_token = worst.fixed.measures(), worst.per_token.measures()
+    max_tokens, clamped_by = worst.max_tokens, None
+    for cap in caps:
+        used = cap.account.settled.total().measures()
+        for measure, limit in cap.limits:
+            room, each = limit - used[measure] - fixed[measure], per_token[measure]
+            if room < each * worst.least:
+                need = fixed[measure] + each * worst.least
+                raise exhausted_error(cap, measure, need, worst.least if any(per_token) else 0)
+            if each and room // each < max_tokens:
+                max_tokens, clamped_by = room // each, cap
+    return max_tokens, clamped_by
+
+
 def has_waiter(account: Account) -> bool:
     with LOCK:
         return _first_waiter(account) is not None
@@ -254,14 +269,25 @@ def budget_title(name: str | None) -> str:
 
 def budget_error(limit: Cap | SharedBudget, message: str) -> BudgetExhaustedError:
     budget = limit.budget if isinstance(limit, Cap) else limit
-    return BudgetExhaustedError(message, budget=budget, metadata={"budget": limit.name})
+    metadata: dict[str, object] = {"budget": limit.name}
+    if isinstance(limit, Cap) and limit.window:
+        budget, metadata["window"], metadata["resets_at"] = limit.window
+        if resets_at := limit.window.resets_at:
+            message += f" Its {limit.window.kind} resets at {resets_at:%Y-%m-%d %H:%M %Z}."
+    return BudgetExhaustedError(message, budget=budget, metadata=metadata)
+
+
+def name_of_limit(limit: Cap | SharedBudget) -> str:
+    """What a user must raise."""
+    window = limit.window if isinstance(limit, Cap) else None
+    return f"its {window.kind} limit" if window else "max_cost"
 
 
 def deadlock_error(cap: Cap) -> BudgetExhaustedError:
     return budget_error(
         cap,
         f"{budget_title(cap.name)} is reserved by calls that cannot end before this one does, so "
-        "this request was not sent. Lower max_tokens or raise max_cost.",
+        f"this request was not sent. Lower max_tokens or raise {name_of_limit(cap)}.",
     )
 
 
@@ -270,7 +296,8 @@ def _copied_error(cap: Cap) -> BudgetExhaustedError:
         cap,
         f"{budget_title(cap.name)} was copied, by a fork, a pickle or the start of a worker "
         "process. Each copy could spend the whole cap, so this request was not sent. To share one "
-        "cap, use a RedisBudget. For a cap on each worker, make the Kit or scope in the worker.",
+        "cap, use a Ledger or a RedisBudget. For a cap on each worker, make the Kit or scope in "
+        "the worker.",
     )
 
 
@@ -290,13 +317,18 @@ def exhausted_error(cap: Cap, measure: int, need: int, tokens: int = 1) -> Budge
 
     unit = {"usd": "", "llm_calls": " calls"}.get(name, " " + name.replace("_", " "))
     text = f"{budget_title(cap.name)} has used {show(used)} of {show(limit)}{unit}"
+    if cap.window:
+        text += " in total" if cap.window.kind == "total" else f" for the {cap.window.kind}"
     if unconfirmed:
         text += f" ({show(unconfirmed)} unconfirmed, held for calls whose usage never came)"
     if used < limit:
         text += f", and this request may need {show(need)}"
         text += f" with {least_output(tokens)}" if tokens else ""
-    text += f", so this request was not sent. Raise {name} in max_cost."
-    if unconfirmed:
+    remedy = name_of_limit(cap) if cap.window else f"{name} in max_cost"
+    text += f", so this request was not sent. Raise {remedy}."
+    if unconfirmed and cap.window:
+        text += " Once you have checked the vendor's bill, its write_off() forgives that part."
+    elif unconfirmed:
         text += (
             " Unconfirmed spend is a worst case. Once you have checked the vendor's bill, "
             "write_off() on the journal or the RedisBudget forgives it. If it grows with every "

@@ -10,12 +10,14 @@ only the first goes on asking, or each would keep taking the budget that another
 
 from __future__ import annotations
 
+import abc
 import asyncio
 import contextlib
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 from ..._amounts import NOTHING, ZERO
 from ...cost import BudgetLease, SharedBudget
@@ -30,6 +32,60 @@ MAX_TURNS_GIVEN_UP = 4
 
 # Waits for the rate limits. It calls its argument first if that will take a while.
 Pace = Callable[[Callable[[], None]], Awaitable[None]]
+# It is awaited with a budget's name before a wait for that budget.
+OnWait = Callable[[str | None], Awaitable[None]]
+
+
+class Claim(NamedTuple):
+    """What an attempt needs, and what a history is to say of it."""
+
+    worst: WorstCase
+    model: str
+    tags: Mapping[str, str]
+
+
+class JointLease(abc.ABC):
+    """One hold on all of a call's joint budgets in one store. Settling it again does nothing."""
+
+    max_tokens: int
+    clamped_by: Cap | None
+
+    @abc.abstractmethod
+    def settle(self, usage: TokenUsage) -> None: ...
+
+    @abc.abstractmethod
+    async def alerted(self) -> None:
+        """Wait for any alert that its settlement brings, so that a script cannot end first."""
+
+
+class JointBudget(abc.ABC):
+    """A `SharedBudget` that is reserved in one step with the others in its store.
+
+    Attributes:
+        max_wait: For how many seconds a call under it may wait for room.
+    """
+
+    max_wait: float | None
+    _store: str
+
+    @abc.abstractmethod
+    async def _reserve_all(
+        self, budgets: Sequence[SharedBudget], claim: Claim, on_wait: OnWait
+    ) -> JointLease: ...
+
+    @abc.abstractmethod
+    async def _use_once(self, name: str, user: str) -> bool:
+        """Whether this user is the first, in any process, to use what has this name."""
+
+
+def _in_groups(budgets: Sequence[SharedBudget]) -> list[list[SharedBudget]]:
+    """Those that are reserved together, in an order that is the same for every call."""
+    stores: dict[str, list[SharedBudget]] = {}
+    for each in budgets:
+        if isinstance(each, JointBudget):
+            stores.setdefault(each._store, []).append(each)
+    alone = [[each] for each in budgets if not isinstance(each, JointBudget)]
+    return alone + [stores[each] for each in sorted(stores)]
 
 
 class _Line:
@@ -71,23 +127,29 @@ class SharedReservation:
 
     Args:
         budgets: In order of name.
-        on_wait: Awaited with a budget's name before each wait for it.
     """
 
+    _timer: asyncio.Timeout | None = None
+    _deadline = _max_wait = 0.0
+
     def __init__(
-        self,
-        worst: WorstCase,
-        local: Reservation,
-        budgets: Sequence[SharedBudget],
-        on_wait: Callable[[str | None], Awaitable[None]],
+        self, claim: Claim, local: Reservation, budgets: Sequence[SharedBudget], on_wait: OnWait
     ) -> None:
-        self._worst, self._local, self._budgets, self._on_wait = worst, local, budgets, on_wait
-        self._leases: dict[int, BudgetLease] = {}  # By the budget's index.
+        self._claim, self._local, self._budgets, self._tell_wait = claim, local, budgets, on_wait
+        self._groups = _in_groups(budgets)
+        self._leases: dict[int, BudgetLease] = {}  # By the group's index.
         self._waits = 0
 
     @property
     def leases(self) -> list[BudgetLease]:
-        return [self._leases[index] for index in sorted(self._leases)]
+        """One for each budget, in their order, once it holds them all."""
+        held = {id(each): self._leases[at] for at in self._leases for each in self._groups[at]}
+        return [held[id(each)] for each in self._budgets if id(each) in held]
+
+    async def alerted(self) -> None:
+        for lease in self._leases.values():
+            if isinstance(lease, JointLease):
+                await lease.alerted()
 
     def output_limit(self) -> tuple[int, Cap | SharedBudget | None]:
         """The `max_tokens` that all that is held has room for, and the budget that lowered it."""
@@ -95,11 +157,43 @@ class SharedReservation:
         lowered_by: Cap | SharedBudget | None = self._local.clamped_by
         for index, lease in self._leases.items():
             if lease.max_tokens < most:
-                most, lowered_by = lease.max_tokens, self._budgets[index]
+                is_joint = isinstance(lease, JointLease)
+                lowered_by = (
+                    cast(JointLease, lease).clamped_by if is_joint else self._groups[index][0]
+                )
+                most = lease.max_tokens
         return most, lowered_by
 
     async def acquire(self, provider: Hashable, pace: Pace | None) -> None:
         """Hold every budget. Calls to another `provider` are paced apart, so they queue apart."""
+        joint = [e for e in self._budgets if isinstance(e, JointBudget) and e.max_wait is not None]
+        if not joint:
+            return await self._acquire(provider, pace)
+        strictest = min(joint, key=lambda each: each.max_wait or 0)
+        self._max_wait = strictest.max_wait or 0
+        try:
+            async with asyncio.timeout(None) as self._timer:
+                return await self._acquire(provider, pace)
+        except TimeoutError:
+            if not (self._timer and self._timer.expired()):
+                raise
+        error = budget_error(
+            strictest,
+            f"{budget_title(self._line.full)} is held by calls in flight. This request waited "
+            f"{self._max_wait:g} seconds for room, and was not sent. Try it again, or raise "
+            "max_wait.",
+        )
+        error.metadata["waited"] = self._max_wait
+        raise error
+
+    async def _on_wait(self, name: str | None) -> None:
+        """Under `max_wait`, the time runs from the first wait for room."""
+        if self._timer and not self._timer.expired():
+            self._deadline = self._deadline or asyncio.get_running_loop().time() + self._max_wait
+            self._timer.reschedule(self._deadline)
+        await self._tell_wait(name)
+
+    async def _acquire(self, provider: Hashable, pace: Pace | None) -> None:
         self._line = line = self._find_line(provider)
         line.turns[self] = turn = asyncio.Event()
         try:
@@ -112,6 +206,8 @@ class SharedReservation:
                 with contextlib.suppress(_NotFirst):
                     await self._take_missing()
                 if pace and self._holds_all:
+                    if self._timer and not self._timer.expired():
+                        self._timer.reschedule(None)
                     await pace(self._before_pace_wait)
         except Exception as error:
             if not isinstance(error, BudgetExhaustedError):
@@ -130,35 +226,40 @@ class SharedReservation:
 
     @property
     def _holds_all(self) -> bool:
-        return self._local.held is not ZERO and len(self._leases) == len(self._budgets)
+        return self._local.held is not ZERO and len(self._leases) == len(self._groups)
 
     async def _take_missing(self) -> None:
         if self._local.held is ZERO and (full := self._local.try_acquire()):
             await self._before_budget_wait(full.name, -1)
             await self._local.acquire()
-        for index, budget in enumerate(self._budgets):
+        for index, group in enumerate(self._groups):
             if index not in self._leases:
-                await self._take_lease(index, budget)
+                await self._take_lease(index, group)
 
-    async def _take_lease(self, index: int, budget: SharedBudget) -> None:
-        fixed, per_token = self._worst.fixed.to_usage(), self._worst.per_token.to_usage()
-        on_wait = functools.partial(self._before_budget_wait, budget.name, index)
-        try:
-            lease = await budget.reserve(fixed, per_token, self.output_limit()[0], on_wait)
-        except BudgetExhaustedError as error:
-            error.budget, error.metadata["budget"] = budget, budget.name
-            raise
+    async def _take_lease(self, index: int, group: Sequence[SharedBudget]) -> None:
+        budget, worst = group[0], self._claim.worst._replace(max_tokens=self.output_limit()[0])
+        on_wait = functools.partial(self._before_budget_wait, index=index)
+        lease: BudgetLease
+        if isinstance(budget, JointBudget):
+            lease = await budget._reserve_all(group, self._claim._replace(worst=worst), on_wait)
+        else:
+            try:
+                need = worst.fixed.to_usage(), worst.per_token.to_usage(), worst.max_tokens
+                lease = await budget.reserve(*need, functools.partial(on_wait, budget.name))
+            except BudgetExhaustedError as error:
+                error.budget, error.metadata["budget"] = budget, budget.name
+                raise
         self._leases[index] = lease
         self._local.set_waiting_elsewhere(False)
-        if lease.max_tokens < self._worst.least:
+        if lease.max_tokens < worst.least:
             raise budget_error(
                 budget,
-                f"{budget_title(budget.name)} has no room for {least_output(self._worst.least)}, "
+                f"{budget_title(budget.name)} has no room for {least_output(worst.least)}, "
                 "so this request was not sent. Raise the budget.",
             )
 
     async def _before_budget_wait(self, name: str | None, index: int) -> None:
-        """`index` is that of the shared budget, or -1 for the local ones, which come first."""
+        """`index` is that of the group, or -1 for the local ones, which come first."""
         self._line.is_waiting, self._line.full = True, name
         is_first = self._line.may_ask(self)
         self._waits += is_first

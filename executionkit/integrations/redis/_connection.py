@@ -58,12 +58,13 @@ def key_prefix(kind: str, name: str) -> str:
 @functools.cache
 def load_script(name: str) -> tuple[str, str]:
     """A script's text and its SHA-1."""
-    text = "".join((files(__package__) / f"{each}.lua").read_text() for each in ("line", name))
+    parts = [name] if name == "records" else ["line", name]
+    text = "".join((files(__package__) / f"{each}.lua").read_text() for each in parts)
     return text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
 
 
 class Connection:
-    """Used only on the Redis thread's loop."""
+    """Used only on one store thread's loop."""
 
     def __init__(self, url: str) -> None:
         from redis.asyncio import Redis

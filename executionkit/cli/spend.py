@@ -1,0 +1,99 @@
+"""`executionkit spend`."""
+
+import contextlib
+from collections.abc import Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..engine.budget.tags import AMOUNTS, GROUPS
+from ..errors import LedgerError
+from ..ledger.ledger import Ledger
+from ..planning._evaluation import as_table
+from ..sync import run_sync
+from ..types import Budget
+from .files import check_output, check_size, read_table, write_table
+from .files.table import Output
+from .lasting import open_ledger
+from .progress import say
+from .status import BadInput, Stopped
+from .wording import amount, count, describe_error, dollars
+
+
+def show_spend(path: str | None, by: str, export: Path | None, **filters: str | None) -> None:
+    ledger = open_ledger(path, must_exist=True)
+    names = list(dict.fromkeys(each.strip() for each in by.split(",") if each.strip()))
+    if export:
+        check_output(export, "--export", {"the ledger": Path(ledger._address)})
+        if _holds_other_data(export):
+            raise BadInput(f"--export {export} holds other data. Give another name, or delete it.")
+    rows, [total] = _report(ledger, names, filters), _report(ledger, [], filters)
+    for name in names:
+        if rows and name not in GROUPS and all(row[name] is None for row in rows):
+            say(f"No call has the tag {name!r}. --by also takes {', '.join(GROUPS)}.")
+    if export:
+        _export(export, [*names, *AMOUNTS], rows)
+    elif not rows:
+        click.echo("No call is in the ledger" + " for those flags" * any(filters.values()) + ".")
+    else:
+        click.echo(_describe(names, rows if names else [], total))
+    if sum(row["llm_calls"] for row in rows) > total["llm_calls"]:
+        say("A call that was under several budgets is in the row of each, and in the total once.")
+    if total["unpriced_tokens"]:
+        say(f"The dollars leave out {count(total['unpriced_tokens'], 'token')} that had no price.")
+
+
+def write_off_budget(path: str | None, name: str) -> None:
+    ledger = open_ledger(path, must_exist=True)
+    if not _report(ledger, ["budget"], {"budget": name}):
+        raise BadInput(f"No budget is named {name!r}. Run this with no flags to list them.")
+    try:
+        forgiven = run_sync(ledger.budget(name, total=Budget()).write_off())
+    except LedgerError as error:
+        raise Stopped(describe_error(error)) from None
+    click.echo(f"Wrote off {amount(forgiven)} of unconfirmed spend.")
+
+
+def _report(ledger: Ledger, by: list[str], filters: dict[str, Any]) -> list[dict[str, Any]]:
+    try:
+        return run_sync(ledger.report(by, **filters))
+    except (ValueError, LedgerError) as error:
+        raise BadInput(describe_error(error)) from None
+
+
+def _describe(names: list[str], rows: Sequence[dict[str, Any]], total: dict[str, Any]) -> str:
+    def amounts(row: dict[str, Any]) -> list[str]:
+        money = (dollars(row[each]) for each in ("usd", "unconfirmed_usd"))
+        return [f"{row['llm_calls']:,}", f"{row['tokens']:,}", *money]
+
+    groups = [[_on_one_line(row[name] or "-") for name in names] for row in rows]
+    groups = [names, *groups, ["Total", *[""] * (len(names) - 1)]] if names else [[""], ["Total"]]
+    widths = [max(map(len, column)) for column in zip(*groups, strict=True)]
+    firsts = ("  ".join(map(str.ljust, each, widths)) for each in groups)
+    others = [["calls", "tokens", "dollars", "unconfirmed"], *map(amounts, [*rows, total])]
+    return as_table([[first, *rest] for first, rest in zip(firsts, others, strict=True)])
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join("".join(e if e.isprintable() else " " for e in text).split())
+
+
+def _export(path: Path, columns: list[str], rows: Sequence[dict[str, Any]]) -> None:
+    cells = [[float(e) if isinstance(e, Decimal) else e for e in row.values()] for row in rows]
+    check_size(path, "--export", len(rows), len(columns))
+    try:
+        write_table(path, Output(columns, cells.__iter__))
+    except OSError as error:
+        raise Stopped(f"{path} could not be written ({error.strerror}).") from None
+    click.echo(f"Wrote {count(len(rows), 'row')} to {path}.")
+
+
+def _holds_other_data(path: Path) -> bool:
+    """Whether the file is there, and is neither empty nor an earlier export."""
+    if not (path.exists() and path.stat().st_size):
+        return False
+    with contextlib.suppress(BadInput), read_table(path, AMOUNTS, "utf-8-sig") as earlier:
+        return tuple(earlier.columns[-len(AMOUNTS) :]) != AMOUNTS
+    return True
