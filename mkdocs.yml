@@ -72,6 +72,7 @@ nav:
   - The command: command.md
   - Budgets: budgets.md
   - Daily and monthly caps: ledger.md
+  - Capping any program: gateway.md
   - Existing apps: sdks.md
   - Planning a job: planning.md
   - Prompt caching: caching.md

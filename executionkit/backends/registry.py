@@ -96,6 +96,11 @@ def _key(name: str, vendor: _Vendor) -> str:
     return ""
 
 
+def url_of(name: str) -> str:
+    """A vendor's base URL, which the environment may replace."""
+    return _url(name, _VENDORS[name])
+
+
 def _url(name: str, vendor: _Vendor) -> str:
     given = os.environ.get(vendor.url_variable) if vendor.url_variable else None
     if not (given or vendor.url):

@@ -9,9 +9,12 @@ import click
 from ..tables.match._question import DEFAULT_QUESTION
 from .compare import compare_jobs
 from .flags import job_flags, model_flags, read_flags, read_model_flags
+from .gateway import run_capped, serve_keys
 from .journal import accept_new_host, export_replies, show_journal, write_off_spend
+from .keys import keys
+from .lasting import LASTING_FLAGS, LEDGER_FLAG, open_ledger, read_lasting_flags
 from .match import match_files
-from .options import EXISTING_FILE, NEW_FILE, flag, one
+from .options import EXISTING_FILE, NEW_FILE, flag, one, read_dollars, read_price
 from .process import handling_signals_and_warnings
 from .quote import quote_job
 from .run import run_job
@@ -42,13 +45,14 @@ _ROW_FLAGS = (
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="executionkit")
 def main() -> None:
-    """Ask a model about each row of a table, under a cap on what it costs.
+    """Label a table with a model, or run any program, under a cap on what it costs.
 
     \b
-    Example:
+    Examples:
       executionkit run reviews.csv --out labelled.csv \\
         --prompt "Review: {review}" --labels positive,negative \\
         --model openai:gpt-6-luna --usd 1
+      executionkit cap --usd 5 -- node app.js
     """
 
 
@@ -156,8 +160,15 @@ def journal(file: Path, export: Path | None, write_off: bool, accept_host: str |
 
 
 @main.command()
-@click.argument("ledger", required=False)
-@flag("--by", "A,B", "Any of budget, day, month, model and your tags.", default="budget")
+@click.argument("file", metavar="[LEDGER]", required=False)
+@LEDGER_FLAG
+@flag(
+    "--by",
+    "A,B",
+    "Any of budget, day, month, model and your tags.",
+    default=["budget"],
+    multiple=True,
+)
 @one("--name", "NAME", "Count only the calls under this budget.")
 @one("--since", "DATE", "The first day, such as 2026-12-01.")
 @one("--until", "DATE", "The last day.")
@@ -167,11 +178,16 @@ def journal(file: Path, export: Path | None, write_off: bool, accept_host: str |
     is_flag=True,
     help="Forgive the unconfirmed spend of --name, once you have checked the vendor's bill.",
 )
-def spend(ledger: str | None, name: str | None, write_off: bool, **flags: Any) -> None:
+def spend(
+    file: str | None, ledger: str | None, name: str | None, write_off: bool, **flags: Any
+) -> None:
     """Show what was spent under a ledger's budgets.
 
     LEDGER is a file or a redis:// URL. The default is the file in your data folder.
     """
+    if file and ledger and file != ledger:
+        raise click.UsageError("Give one ledger.")
+    ledger = ledger if file is None else file
     if write_off and (name is None or any(flags[each] for each in ("since", "until", "export"))):
         raise click.UsageError(
             "--write-off takes --name, and forgives all days. Give no other flag."
@@ -181,3 +197,46 @@ def spend(ledger: str | None, name: str | None, write_off: bool, **flags: Any) -
             write_off_budget(ledger, name)
         else:
             show_spend(ledger, budget=name, **flags)
+
+
+_PRICE_FLAG = flag(
+    "--price",
+    "IN,OUT",
+    "Dollars for a million tokens, for models with no known price.",
+    type=read_price,
+)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@one("--usd", "CAP", "The most to spend in this run.", type=read_dollars)
+@LASTING_FLAGS
+@_PRICE_FLAG
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def cap(command: list[str], usd: Any, price: Any, **flags: Any) -> None:
+    """Run any program with its calls to OpenAI and Anthropic under a cap.
+
+    \b
+    Example:
+      executionkit cap --usd 5 -- node app.js
+
+    The program gets a private gateway's address and key in OPENAI_BASE_URL, OPENAI_API_KEY,
+    ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY. A program that has a key of its own is not capped.
+    """
+    run_capped(command, usd, read_lasting_flags(flags), price)
+
+
+@main.command()
+@LEDGER_FLAG
+@flag("--port", "N", "The default is 8787.", type=click.IntRange(0, 65535), default=8787)
+@flag("--host", "HOST", "The default is 127.0.0.1, for this machine only.", default="127.0.0.1")
+@_PRICE_FLAG
+def serve(ledger: str | None, port: int, host: str, price: Any) -> None:
+    """Run a gateway to OpenAI and Anthropic, on which each of a team's keys has its own caps.
+
+    It reads the vendors' keys and addresses from its environment. Make the team's keys with
+    `executionkit keys add`. On Ctrl-C or SIGTERM, the calls in flight finish.
+    """
+    serve_keys(open_ledger(ledger), host, port, price)
+
+
+main.add_command(keys)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..engine.budget.tags import AMOUNTS, GROUPS
+from ..engine.budget.tags import AMOUNTS
 from ..errors import LedgerError
 from ..ledger.ledger import Ledger
 from ..planning._evaluation import as_table
@@ -22,17 +22,18 @@ from .status import BadInput, Stopped
 from .wording import amount, count, describe_error, dollars
 
 
-def show_spend(path: str | None, by: str, export: Path | None, **filters: str | None) -> None:
+def show_spend(
+    path: str | None, by: Sequence[str], export: Path | None, **filters: str | None
+) -> None:
     ledger = open_ledger(path, must_exist=True)
-    names = list(dict.fromkeys(each.strip() for each in by.split(",") if each.strip()))
+    names = list(dict.fromkeys(each.strip() for each in ",".join(by).split(",") if each.strip()))
+    if filters["budget"] is not None:
+        _check_budget(ledger, filters["budget"])
     if export:
         check_output(export, "--export", {"the ledger": Path(ledger._address)})
         if _holds_other_data(export):
             raise BadInput(f"--export {export} holds other data. Give another name, or delete it.")
     rows, [total] = _report(ledger, names, filters), _report(ledger, [], filters)
-    for name in names:
-        if rows and name not in GROUPS and all(row[name] is None for row in rows):
-            say(f"No call has the tag {name!r}. --by also takes {', '.join(GROUPS)}.")
     if export:
         _export(export, [*names, *AMOUNTS], rows)
     elif not rows:
@@ -47,13 +48,21 @@ def show_spend(path: str | None, by: str, export: Path | None, **filters: str | 
 
 def write_off_budget(path: str | None, name: str) -> None:
     ledger = open_ledger(path, must_exist=True)
-    if not _report(ledger, ["budget"], {"budget": name}):
-        raise BadInput(f"No budget is named {name!r}. Run this with no flags to list them.")
+    _check_budget(ledger, name)
     try:
         forgiven = run_sync(ledger.budget(name, total=Budget()).write_off())
     except LedgerError as error:
         raise Stopped(describe_error(error)) from None
     click.echo(f"Wrote off {amount(forgiven)} of unconfirmed spend.")
+
+
+def _check_budget(ledger: Ledger, name: str) -> None:
+    try:
+        usage = run_sync(ledger.budget(name, total=Budget()).read_usage())
+    except (ValueError, LedgerError) as error:
+        raise BadInput(describe_error(error)) from None
+    if not usage.llm_calls:
+        raise BadInput(f"No call was made under the name {name!r}. Leave out --name to list them.")
 
 
 def _report(ledger: Ledger, by: list[str], filters: dict[str, Any]) -> list[dict[str, Any]]:

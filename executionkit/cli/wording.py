@@ -16,6 +16,7 @@ _PHRASES = {
     r"\b(?:usd in )?max_cost\b": "--usd",
     r"([Rr]aise) its (day|month) limit": r"\1 --usd-per-\2",
     r"its write_off\(\)": "`executionkit spend --name NAME --write-off`",
+    r"its cap on usd\. Raise the budget": "its cap. Raise the cap",
     r"([Rr]aise) the budget": r"\1 --usd",
     r"write_off\(\) on the journal or the RedisBudget|journal\.write_off\(\)": (
         "`executionkit journal FILE --write-off`"
@@ -49,7 +50,6 @@ _PHRASES = {
     r"it needs schema too": "it needs --schema too",
     r"pass a schema, or a key from executionkit.answers that reads it": "pass --labels or --schema",
     r" With min_agreement=0, the leader is taken\.": "",
-    r"its cap on usd": "--usd",
     r"\b([Tt]he) batch (needs|stopped|goes on)": r"\1 job \2",
     r"(?<=\d )item(s?)\b": r"row\1",
     r"Allow more votes": "Raise --votes",

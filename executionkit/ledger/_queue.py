@@ -131,11 +131,12 @@ class Lease(_Request, JointLease):
         full: The cap that it waits for.
         is_sent: Whether the store may have its hold or its place.
         is_in_doubt: Whether it was in a transaction whose end is not known.
+        is_taken: Whether its attempt has had it.
     """
 
     full: Cap | None = None
     since = 0.0
-    is_sent = is_in_doubt = False
+    is_sent = is_in_doubt = is_taken = False
     _settlement: _Update | None = None
 
     def __init__(self, queue: "LedgerQueue", terms: Sequence[Terms], claim: Claim) -> None:
@@ -199,6 +200,7 @@ class LedgerQueue:
                 lease.changed.clear()
                 if lease.is_done:
                     await lease.result()
+                    lease.is_taken = True
                     return lease
                 if lease.full and not is_waiting:
                     is_waiting = True
@@ -224,6 +226,10 @@ class LedgerQueue:
         """Run `work` in a transaction. If the store's answer is lost, it runs again."""
         THREAD.post(self._add_job, job := _Job(work, terms, sweeps))
         await job.changed.wait()
+        # So a script that ends with a report does not cut short the alert of an earlier call.
+        alerts = [each for each in list(_ALERTS) if each.get_loop() is job.loop]
+        if alerts and asyncio.current_task() not in alerts:
+            await asyncio.wait(alerts, timeout=_ALERT_WAIT_SECONDS)
         await job.result()
         return job.value
 
@@ -304,6 +310,8 @@ class LedgerQueue:
         updates = self.updates[:_MOST_UPDATES]
         # A request must see this process's own settlements.
         jobs = self._jobs[:] if len(updates) == len(self.updates) else []
+        if now >= self._sweep_at:
+            self._settle_abandoned()
         self._freed.update(terms.name for each in updates for terms in each.terms)
         lines, work = self._lines_to_ask(now), Transaction(Records(self._store), self.memory, 0)
         in_doubt = [lease for line in lines for lease in line if lease.is_in_doubt]
@@ -318,6 +326,7 @@ class LedgerQueue:
             ],
         )
         work.now = time.time()
+        work.zones = {terms.name: terms.zone for line in lines for terms in line[0].terms}
         await work.check_own_holds()
         for lease in in_doubt:
             work.settle(lease.id, NOTHING, work.now)
@@ -356,6 +365,13 @@ class LedgerQueue:
             job.finish(alerts[job])
         for lease, hold, cap in answers:
             self._answer(lease, hold, cap, alerts.get(lease, ()))
+
+    def _settle_abandoned(self) -> None:
+        """Nothing else will settle a lease whose loop has closed under it."""
+        for id, lease in list(self._granted.items()):
+            if lease.loop and lease.loop.is_closed() and (hold := self.memory.holds.get(id)):
+                charge = hold.unconfirmed if lease.is_taken else NOTHING
+                lease.settle(charge.to_usage())
 
     def _lines_to_ask(self, now: float) -> list[list[Lease]]:
         """The first leases of each line that is due. Only a few ask for one full budget."""
@@ -396,7 +412,8 @@ class LedgerQueue:
         return lease.line in self._lines and lease in self._lines[lease.line].leases
 
     def _stalls_of(self, lease: Lease) -> dict[str, Hold]:
-        stopped = (each for each in self._granted.values() if each.loop in lease.blocked_loops)
+        loops = [each for each in lease.blocked_loops if not each.is_closed()]
+        stopped = (each for each in self._granted.values() if each.loop in loops)
         ids, holds = (each.id for each in (*lease.callers, *stopped)), self.memory.holds
         return {id: holds[id] for id in ids if id in holds}
 

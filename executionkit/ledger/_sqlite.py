@@ -148,7 +148,7 @@ class SqliteStore:
         if header[:16] != b"SQLite format 3\0" or int.from_bytes(header[68:72]) != APPLICATION_ID:
             raise _Refused(
                 "is damaged or is another kind of file, and was left as it is. Restore a copy, or "
-                "choose another path."
+                "name another ledger."
             )
         if (version := int.from_bytes(header[60:64])) > VERSION:
             raise _Refused(
@@ -190,10 +190,12 @@ class SqliteStore:
             cause = f"cannot be written ({reason}). The disk may be full, so free some space."
         elif isinstance(error, PermissionError) or code.startswith("SQLITE_READONLY"):
             cause = f"is read-only ({reason}). Let this user write to it and to its folder."
+        elif isinstance(error, IsADirectoryError):
+            cause = "is a folder. Name a file, such as spend.db."
         elif isinstance(error, OSError) or code.startswith("SQLITE_CANTOPEN"):
             cause = f"cannot be opened ({reason}). Check that its folder exists and can be written."
         else:
-            cause = f"is damaged ({reason}). Restore a copy, or start afresh at another path."
+            cause = f"is damaged ({reason}). Restore a copy, or name another ledger."
         message = f"{self.title} {cause} No call is sent without it."
         return LedgerError(message), isinstance(error, Busy)
 

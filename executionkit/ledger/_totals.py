@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +18,6 @@ from ..types import Budget, TokenUsage
 KINDS = ("total", "month", "week", "day", "hour")
 
 _NEVER = 2**53
-_CLOCK_SLACK = 3600  # Seconds. A machine that is behind by less must not take a window back.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,13 +96,22 @@ class Period(NamedTuple):
 
     Attributes:
         restored: The part of `spent` that was written back after the store had lost it.
+        alerted_by: The id of the process that gave its alert, if any has.
     """
 
     begins: int
     ends: int
     spent: Charge = NOTHING
     restored: Charge = NOTHING
-    is_alerted: bool = False
+    alerted_by: str = ""
+
+    def to_list(self) -> list[Any]:
+        return [self[0], self[1], *map(_short, (*self.spent, *self.restored)), self.alerted_by]
+
+    @classmethod
+    def from_list(cls, stored: list[Any]) -> Self:
+        a, b, c, d = map(_spend, stored[2:6])
+        return cls(stored[0], stored[1], Charge(a, b), Charge(c, d), stored[6])
 
 
 class Place(NamedTuple):
@@ -124,38 +132,48 @@ class Totals:
     """One budget's record. Every kind of window is counted, so a limit can be added at any time.
 
     Attributes:
+        zone: That of the last call that asked.
         epoch: Random. A record that was lost and made again has another.
         write_offs: How many there have been.
         held: The calls in flight. They belong to no window, so at midnight they count in both days.
+        others: For each kind, the last other window that had spend. A clock may go back to it.
     """
 
+    zone: str
     epoch: str = dataclasses.field(default_factory=lambda: secrets.token_hex(6))
     write_offs: int = 0
     held: Spend = ZERO
     periods: dict[str, Period] = dataclasses.field(default_factory=dict)
+    others: dict[str, Period] = dataclasses.field(default_factory=dict)
     line: dict[str, Place] = dataclasses.field(default_factory=dict)
 
-    def copy(self) -> "Totals":
-        return Totals(self.epoch, self.write_offs, self.held, {**self.periods}, {**self.line})
+    @property
+    def is_unused(self) -> bool:
+        return not (any(self.held) or self.line or any(map(any, self.periods["total"].spent)))
 
-    def advance(self, now: float, zone: str) -> None:
+    def copy(self) -> "Totals":
+        copies = {**self.periods}, {**self.others}, {**self.line}
+        return Totals(self.zone, self.epoch, self.write_offs, self.held, *copies)
+
+    def advance(self, now: float) -> None:
         for kind in KINDS:
-            old = self.periods.get(kind)
-            if not (old and old.begins - _CLOCK_SLACK <= now < old.ends):
-                new = Period(*bounds_of(kind, now, zone))
-                # After a change of zone or of the clock, the two overlap, and the spend stays.
-                self.periods[kind] = (
-                    old._replace(begins=new.begins, ends=new.ends)
-                    if old and old.ends > new.begins
-                    else new
-                )
+            if (old := self.periods.get(kind)) and old.begins <= now < old.ends:
+                continue
+            new = self.others.get(kind)
+            if not (new and new.begins <= now < new.ends):
+                new = Period(*bounds_of(kind, now, self.zone))
+            if old and old.begins < new.ends and new.begins < old.ends:  # The zone has changed.
+                new = old._replace(begins=new.begins, ends=new.ends)
+            elif old and any(map(any, old.spent)):
+                self.others[kind] = old
+            self.periods[kind] = new
         if self.line:
             self.line = {key: each for key, each in self.line.items() if each.expires > now}
 
-    def add(self, charge: Charge, at: float, now: float) -> None:
-        """Count it in each window but those that have begun since `at`, by this clock."""
+    def add(self, charge: Charge, at: float) -> None:
+        """Count it in each window that had begun by `at`."""
         for kind, each in self.periods.items():
-            if not at < each.begins <= now:
+            if each.begins <= at:
                 self.periods[kind] = Period(
                     each[0], each[1], each.spent.plus(charge), each[3], each[4]
                 )
@@ -182,7 +200,7 @@ class Totals:
                 lost = Charge(*map(excess, then.spent, each.restored))
             if any(map(any, lost)):
                 spent, restored, is_lost = each.spent.plus(lost), each.restored.plus(lost), True
-                self.periods[kind] = Period(*each[:2], spent, restored, each[4] or then.is_alerted)
+                self.periods[kind] = Period(*each[:2], spent, restored, each[4] or then.alerted_by)
         return is_lost
 
     def caps(self, terms: Terms, held: Spend = ZERO) -> Iterator[Cap]:
@@ -193,30 +211,34 @@ class Totals:
             window = Window(terms.source, kind, _as_time(period.ends, terms.zone))
             yield Cap(account, cap.budget, cap.name, cap.limits, window)
 
-    def new_alerts(self, terms: Terms) -> Iterator[Alert]:
+    def new_alerts(
+        self, terms: Terms, owner: str, in_doubt: Container[Hashable]
+    ) -> Iterator[Alert]:
+        """`in_doubt` has those that `owner` has not given, since a commit's answer was lost."""
         for kind, cap in terms.caps.items():
             period = self.periods[kind]
             used = period.spent.total().measures()
             share = max((used[at] / most for at, most in cap.limits if most), default=0.0)
-            if share >= terms.alert_at and not period.is_alerted:
-                self.periods[kind] = period._replace(is_alerted=True)
-                ends = _as_time(period.ends, terms.zone)
+            if share < terms.alert_at:
+                continue
+            ends = _as_time(period.ends, terms.zone)
+            is_owed = period.alerted_by == owner and (terms.name, kind, ends) in in_doubt
+            if is_owed or not period.alerted_by:
+                self.periods[kind] = period._replace(alerted_by=owner)
                 yield Alert(terms.name, kind, share, period.spent.to_usage(), cap.budget, ends)
 
     def to_json(self) -> str:
-        periods = [
-            [*each[:2], *map(_short, (*each.spent, *each.restored)), each.is_alerted]
-            for each in self.periods.values()
-        ]
-        return to_json([self.epoch, self.write_offs, _short(self.held), periods, self.line])
+        periods = [each.to_list() for each in self.periods.values()]
+        others = {kind: each.to_list() for kind, each in self.others.items()}
+        held = _short(self.held)
+        return to_json([self.zone, self.epoch, self.write_offs, held, periods, others, self.line])
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        epoch, write_offs, held, periods, line = json.loads(text)
-        totals = cls(epoch, write_offs, _spend(held))
-        for kind, (begins, ends, *spends, is_alerted) in zip(KINDS, periods, strict=True):
-            a, b, c, d = map(_spend, spends)
-            totals.periods[kind] = Period(begins, ends, Charge(a, b), Charge(c, d), is_alerted)
+        zone, epoch, write_offs, held, periods, others, line = json.loads(text)
+        totals = cls(zone, epoch, write_offs, _spend(held))
+        totals.periods = dict(zip(KINDS, map(Period.from_list, periods), strict=True))
+        totals.others = {kind: Period.from_list(each) for kind, each in others.items()}
         totals.line = {key: Place(e[0], e[1], Spend(*e[2]), e[3]) for key, e in line.items()}
         return totals
 

@@ -5,7 +5,7 @@ Whether a call fits is decided by the engine's `clamp` and `Cap`, as it is for a
 
 import json
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import NamedTuple, Self
 
@@ -78,6 +78,7 @@ class Memory:
         self.owner, self.commits = owner, 0
         self.budgets: OrderedDict[str, tuple[str, Totals]] = OrderedDict()
         self.holds: dict[str, Hold] = {}
+        self.alerts_in_doubt: set[Hashable] = set()
 
 
 class _Move(NamedTuple):
@@ -105,13 +106,16 @@ class Transaction:
     """Call `settle`, `keep` and `sweep`, then `apply`, then any others, and last `commit`.
 
     Attributes:
+        zones: Those of the calls that ask, by budget. Other work leaves a budget's zone as it is.
         restored: The names of the budgets whose spend the store had lost.
     """
 
     def __init__(self, records: Records, memory: Memory, now: float) -> None:
         self.records, self._memory, self.now = records, memory, now
         self.own_address = f"owners\t{memory.owner}"
+        self.zones: dict[str, str] = {}
         self.restored: list[str] = []
+        self._alerts: set[Hashable] = set()
         self._totals: dict[str, Totals] = {}
         self._moves: list[_Move] = []
         self._own_holds: dict[str, Hold | None] = {}
@@ -209,7 +213,7 @@ class Transaction:
                     is_forgiven = hold.write_offs[entry.budget] != totals.write_offs
                     own = charge.minus(Charge(ONE_CALL) if is_forgiven else hold.unconfirmed)
                 if any(map(any, own)):
-                    totals.add(own, at, self.now)
+                    totals.add(own, at)
                     _history.add(self.records, entry, own, totals.write_offs)
             if lapses_as:
                 counts = {name: self._totals[name].write_offs for name in hold.zones}
@@ -228,16 +232,22 @@ class Transaction:
         if seen and text == seen_text:
             totals, seen = seen.copy(), None
         else:
-            totals = Totals.from_json(text) if text else Totals()
-        totals.advance(self.now, zone)
+            totals = Totals.from_json(text) if text else Totals(zone)
+        totals.zone = self.zones.get(name, totals.zone)
+        totals.advance(self.now)
         if seen and totals.restore(seen):
             self.restored.append(name)
         self._totals[name] = totals
         return totals
 
     def alerts(self, terms: Iterable[Terms]) -> list[tuple[Terms, Alert]]:
-        wanted = (each for each in terms if each.on_alert)
-        return [(each, alert) for each in wanted for alert in self.totals(each).new_alerts(each)]
+        found, memory = [], self._memory
+        for each in filter(lambda each: each.on_alert, terms):
+            in_doubt = memory.alerts_in_doubt - self._alerts
+            for alert in self.totals(each).new_alerts(each, memory.owner, in_doubt):
+                self._alerts.add((alert.budget, alert.window, alert.resets_at))
+                found.append((each, alert))
+        return found
 
     def reserve(self, ask: Ask) -> tuple[Hold | None, Cap | None]:
         """The hold and the cap that lowered its limit, or no hold and the cap that has no room yet.
@@ -290,6 +300,9 @@ class Transaction:
 
     async def commit(self) -> None:
         records, memory = self.records, self._memory
+        for name, address in zip([*self._totals], budget_addresses([*self._totals]), strict=True):
+            if self._totals[name].is_unused and not records.get(address):
+                del self._totals[name]  # It was only read.
         texts = {name: totals.to_json() for name, totals in self._totals.items()}
         for address, text in zip(budget_addresses(texts), texts.values(), strict=True):
             records.set(address, text)
@@ -297,7 +310,9 @@ class Transaction:
             kept_until = json.loads(records.get(self.own_address) or "[0,0]")[1]
             kept_until = self.now + KEPT_SECONDS if self._is_keeping else kept_until
             records.set(self.own_address, to_json([memory.commits + 1, kept_until]))
+        memory.alerts_in_doubt |= self._alerts
         await records.store.commit(records.changes)
+        memory.alerts_in_doubt -= self._alerts
         memory.commits += bool(self._own_holds)
         for id, hold in self._own_holds.items():
             if hold:

@@ -13,8 +13,9 @@ from .._util.checks import check_callable, check_number, check_type
 from ..cost import BudgetLease, SharedBudget
 from ..engine.budget.reservations import Cap
 from ..engine.budget.shared import Claim, JointBudget, JointLease, OnWait
-from ..engine.budget.tags import AMOUNTS
+from ..engine.budget.tags import AMOUNTS, GROUPS
 from ..engine.scope import CONTEXT, least_of
+from ..observability import logger
 from ..pricing.rates import WorstCase
 from ..types import Budget, TokenUsage
 from ._totals import KINDS, Alert, Terms, to_json, zone_named
@@ -143,7 +144,7 @@ class Ledger:
         """
         from ._history import report
 
-        names = list(dict.fromkeys([by] if isinstance(by, str) else by))
+        names = list(dict.fromkeys(by.split(",") if isinstance(by, str) else by))
         for each in names:
             if not isinstance(each, str) or each in AMOUNTS:
                 raise ValueError(
@@ -152,8 +153,15 @@ class Ledger:
         name = budget.name if isinstance(budget, LedgerBudget) else budget
         check_type("budget", name, str)
         days = _read_day("since", since) or "", _read_day("until", until) or "9999"
+        if days[0] > days[1]:
+            raise ValueError(f"since must be on or before the last day, and {days[0]} is later.")
         await self._sweep()
-        return await report(self._edit, names, name, *days)
+        rows = await report(self._edit, names, name, *days)
+        for each in names if rows and name is None and since is None and until is None else ():
+            if all(row[each] is None for row in rows):
+                groups = ", ".join(GROUPS)
+                logger.warning("No call has the tag %r. A report also takes %s.", each, groups)
+        return rows
 
     async def _sweep(self) -> None:
         """Deliver this process's settlements, and count the holds of any that has died."""
@@ -227,7 +235,7 @@ class LedgerBudget(JointBudget):
         """The least that any window had left, when this process last used it."""
         if not (seen := self._ledger._queue.memory.budgets.get(self.name)):
             return self._least
-        (totals := seen[1].copy()).advance(time.time(), self._terms.zone)
+        (totals := seen[1].copy()).advance(time.time())
         return least_of(cap.account.remaining(cap.budget) for cap in totals.caps(self._terms))
 
     async def read_remaining(self) -> Budget:

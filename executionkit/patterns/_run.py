@@ -85,6 +85,8 @@ class PatternRun:
                 advice = f"Pass settings=ModelSettings({key}=...)."
             elif key in ("resume", "decisions"):
                 advice = "Run it again under a journal, with a gate that now has the decision."
+            elif key == "tags":
+                advice = "Run it inside `with scope(tags=...)`, or on `kit.child(tags=...)`."
             elif key == "journal":
                 advice = (
                     "Run it inside `with scope(journal=...)`, or on a Kit that has the journal."

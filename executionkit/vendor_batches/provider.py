@@ -11,6 +11,7 @@ from .._util.checks import check_number, check_type
 from ..backends import rules
 from ..backends.base import Closable, metered, one_request
 from ..backends.http.provider import HTTPProvider
+from ..cost import SharedBudget
 from ..engine.attempt import Attempt, AttemptResult, AttemptStage, Plan
 from ..engine.budget.overruns import exceeds
 from ..engine.caching import find_cacheable
@@ -117,6 +118,17 @@ def _send(sender: Sender, plan: Plan, _: object) -> Awaitable[AttemptResult]:
     return VendorBatchAttempt(plan, sender).run()
 
 
+def _check_names(budgets: Sequence[SharedBudget]) -> None:
+    """A batch knows each of its holds by the budget's name."""
+    stores: dict[str, object] = {}
+    for each in budgets:
+        if stores.setdefault(each.name, store := getattr(each, "_store", None)) != store:
+            raise ValueError(
+                f"Two budgets in different stores have the name {each.name!r}, and a vendor batch "
+                "could not tell them apart. Give them different names."
+            )
+
+
 class VendorBatchAttempt(Attempt):
     """It is not paced, and a first Ctrl-C does not wait for it."""
 
@@ -169,6 +181,7 @@ class VendorBatchAttempt(Attempt):
 
     async def _reserve(self) -> None:
         await self._waits.wait_if_stopping()
+        _check_names(self.context.budgets.shared)
         if self._entry:
             await self._entry.check_may_send()
         await self._reserve_on_budgets()

@@ -94,10 +94,12 @@ async def test_a_new_limit_a_new_zone_or_a_wrong_clock_forgets_no_spend(ledger, 
     set_clock("2027-01-06T01:00Z")
     await refusal(cap := ledger.budget("ada", day=TWO_CALLS, timezone="America/New_York"))
     set_clock("2031-01-01T12:00Z")
-    await call(cap)
-    set_clock("2027-01-07T12:00Z")
-    await call(cap)
+    assert await cap.read_remaining() == TWO_CALLS
+    set_clock("2027-01-06T02:00Z")
     assert (await refusal(cap)).metadata["resets_at"].year == 2027
+    set_clock("2027-01-06T13:00Z")
+    await ledger.budget("ada", total=Budget()).write_off()  # It names no zone.
+    assert await cap.read_remaining() == TWO_CALLS
 
 
 async def test_the_last_reply_is_cut_to_fit_and_the_error_names_the_window(ledger):
@@ -168,6 +170,26 @@ async def test_with_max_wait_every_waiter_gives_up_and_holds_nothing(ledger, sec
     assert (await cap.read_reserved()).llm_calls == 1
     await provider.release(USED)
     assert (await first).value == "ok"
+
+
+async def test_max_wait_refuses_no_call_that_has_room_and_stops_no_batch(ledger):
+    cap, provider = ledger.budget("ada", day=Budget(usd=3), max_wait=0), Held(**TEN)
+    first = await begin(cap, provider)
+    with pytest.raises(BudgetExhaustedError, match="waited 0 seconds"):
+        await call(cap, max_tokens=280)
+    await asyncio.gather(*(call(cap) for _ in range(5)))
+    done = await ek.batch(model(), list("abcd"), max_cost=cap, max_tokens=180)
+    assert done.metadata["failed"] == 4
+    await end(first)
+
+
+def test_a_hold_whose_loop_was_closed_under_it_becomes_unconfirmed(ledger):
+    cap, loop = ledger.budget("ada", day=TWO_CALLS), asyncio.new_event_loop()
+    task = loop.run_until_complete(begin(cap))
+    task._log_destroy_pending = False
+    loop.close()
+    assert ek.run_sync(call(cap, max_tokens=20)).value == "ok"
+    assert ek.run_sync(cents(ledger)) == (20, 20)
 
 
 async def test_a_call_cancelled_at_any_moment_holds_nothing_and_counts_only_if_sent(ledger):

@@ -79,7 +79,7 @@ async def test_a_wait_for_the_file_leaves_the_loop_free(file):
         (lambda data: data[:63] + b"\2" + data[64:], "has the newer format 2"),
         (lambda data: data[:4096] + b"\xff" * (len(data) - 4096), "is damaged"),
         (lambda data: data[:5000], "is damaged"),
-        (lambda data: data.replace(b"false]", b"fal.e]"), "is damaged"),
+        (lambda data: data.replace(b"[],[]", b"[].[]"), "is damaged"),
     ],
 )
 async def test_a_damaged_or_strange_file_is_named_and_left_alone(file, change, words):
@@ -210,7 +210,9 @@ async def test_a_commit_whose_answer_is_lost_counts_once(redis_url, monkeypatch)
             raise ConnectionResetError
 
     monkeypatch.setattr(_redis.RedisStore, "commit", lose_every_other)
-    await call(cap := budget_in(f"{redis_url}/498"))
+    alerts, ledger = [], ek.Ledger(f"{redis_url}/498")
+    await call(cap := ledger.budget("ada", day=Budget(usd=0.2), on_alert=alerts.append))
+    assert len(alerts) == 1
     assert ((await cap.read_usage()).llm_calls, await cap.read_reserved()) == (1, TokenUsage())
 
 

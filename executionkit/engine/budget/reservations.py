@@ -327,7 +327,10 @@ def exhausted_error(cap: Cap, measure: int, need: int, tokens: int = 1) -> Budge
     remedy = name_of_limit(cap) if cap.window else f"{name} in max_cost"
     text += f", so this request was not sent. Raise {remedy}."
     if unconfirmed and cap.window:
-        text += " Once you have checked the vendor's bill, its write_off() forgives that part."
+        text += (
+            " Once you have checked the vendor's bill, its write_off() forgives that part. With a "
+            "lower max_tokens, a lost call counts for less."
+        )
     elif unconfirmed:
         text += (
             " Unconfirmed spend is a worst case. Once you have checked the vendor's bill, "

@@ -130,7 +130,7 @@ class SharedReservation:
     """
 
     _timer: asyncio.Timeout | None = None
-    _deadline = _max_wait = 0.0
+    _seconds_left = 0.0
 
     def __init__(
         self, claim: Claim, local: Reservation, budgets: Sequence[SharedBudget], on_wait: OnWait
@@ -170,7 +170,7 @@ class SharedReservation:
         if not joint:
             return await self._acquire(provider, pace)
         strictest = min(joint, key=lambda each: each.max_wait or 0)
-        self._max_wait = strictest.max_wait or 0
+        self._seconds_left = max_wait = strictest.max_wait or 0
         try:
             async with asyncio.timeout(None) as self._timer:
                 return await self._acquire(provider, pace)
@@ -180,18 +180,22 @@ class SharedReservation:
         error = budget_error(
             strictest,
             f"{budget_title(self._line.full)} is held by calls in flight. This request waited "
-            f"{self._max_wait:g} seconds for room, and was not sent. Try it again, or raise "
+            f"{max_wait:g} seconds for room, and was not sent. Try it again, or raise "
             "max_wait.",
         )
-        error.metadata["waited"] = self._max_wait
+        error.metadata["waited"] = max_wait
         raise error
 
     async def _on_wait(self, name: str | None) -> None:
-        """Under `max_wait`, the time runs from the first wait for room."""
-        if self._timer and not self._timer.expired():
-            self._deadline = self._deadline or asyncio.get_running_loop().time() + self._max_wait
-            self._timer.reschedule(self._deadline)
+        """Under `max_wait`, the time runs from a wait for room until all is held."""
+        if self._timer and self._timer.when() is None:
+            self._timer.reschedule(asyncio.get_running_loop().time() + self._seconds_left)
         await self._tell_wait(name)
+
+    def _stop_timer(self) -> None:
+        if self._timer and not self._timer.expired() and (deadline := self._timer.when()):
+            self._seconds_left = deadline - asyncio.get_running_loop().time()
+            self._timer.reschedule(None)
 
     async def _acquire(self, provider: Hashable, pace: Pace | None) -> None:
         self._line = line = self._find_line(provider)
@@ -206,8 +210,7 @@ class SharedReservation:
                 with contextlib.suppress(_NotFirst):
                     await self._take_missing()
                 if pace and self._holds_all:
-                    if self._timer and not self._timer.expired():
-                        self._timer.reschedule(None)
+                    self._stop_timer()
                     await pace(self._before_pace_wait)
         except Exception as error:
             if not isinstance(error, BudgetExhaustedError):
@@ -219,6 +222,8 @@ class SharedReservation:
     def _find_line(self, provider: Hashable) -> _Line:
         if self._local.blocks_others:
             return _Line()  # The calls ahead of it could be waiting for those that it blocks.
+        if self._timer:
+            return _Line()  # A wait in a line is not always one for room, so it cannot be timed.
         budgets = (each if isinstance(each, Hashable) else id(each) for each in self._budgets)
         accounts = (cap.account for cap in self._local.caps)
         key = asyncio.get_running_loop(), provider, *budgets, *accounts

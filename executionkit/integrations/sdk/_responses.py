@@ -4,7 +4,7 @@ import datetime
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import httpx2
 
@@ -27,33 +27,55 @@ _SDK_RETRIES = RetryConfig(retryable=())  # The SDK makes each further attempt i
 _BODY_HEADERS = (b"content-encoding", b"content-length", b"transfer-encoding")
 
 
-def read_request(request: httpx2.Request, meter: Meter) -> SdkRequest | httpx2.Response | None:
-    """A request to meter, a refusal, or `None` if it is to pass as it is."""
+class Refusals(Protocol):
+    """Words our errors for the client of one request. `mask` takes the keys out of a text."""
+
+    def response(self, error: Exception, mask: Callable[[str], str] = str) -> httpx2.Response: ...
+
+    def event(self, error: Exception, mask: Callable[[str], str] = str) -> bytes:
+        """What ends a stream that has begun."""
+
+
+def read_metered(request: httpx2.Request, meter: Meter) -> SdkRequest | None:
+    """`None` for a free request. Raises `ValueError` for one that cannot be metered."""
     try:
         found = read_body(request)
         return found and SdkRequest(request, *found, meter)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(
+            f"The request is not in its API's form: {str(error).rstrip('.')}."
+        ) from None
+
+
+def read_request(request: httpx2.Request, meter: Meter) -> SdkRequest | httpx2.Response | None:
+    """A request to meter, a refusal, or `None` if it is to pass as it is."""
+    try:
+        return read_metered(request, meter)
     except ValueError as error:
         reason = str(error)
-    except (AttributeError, LookupError, TypeError) as error:
-        reason = f"The request is not in its API's form: {str(error).rstrip('.')}."
     context = CONTEXT.get()
     if not (context.budgets.limits() or ((journal := journal_in(context)) and journal.replay_only)):
         return None
     what = "A budget cannot hold" if context.budgets.limits() else "A journal cannot replay it"
     remedy = "To send it all the same, use a client that is not metered."
-    return _refusal(request, ValueError(f"{what}, so this request was not sent. {reason} {remedy}"))
+    return _ForSdks(request).response(
+        ValueError(f"{what}, so this request was not sent. {reason} {remedy}")
+    )
 
 
-async def respond(asked: SdkRequest, post: Post) -> httpx2.Response:
+async def respond(
+    asked: SdkRequest, post: Post, refusals: Refusals | None = None
+) -> httpx2.Response:
+    refusals = refusals or _ForSdks(asked.original)
     if not asked.is_streamed:
-        return await Responder(asked, post, None).run()
+        return await Responder(asked, post, refusals, None).run()
     # The call goes on in its own task, as fast as the vendor writes. If it waited for the app, a
     # stream that the app had dropped, or read slowly, would keep other calls from the budget.
     channel = Channel[Any]()
 
     async def produce() -> None:
         with channel.unbounded():
-            await channel.put(await Responder(asked, post, channel).run())
+            await channel.put(await Responder(asked, post, refusals, channel).run())
 
     channel.open(produce, holds_reservations=False)
     try:
@@ -93,7 +115,10 @@ class Responder:
 
     _live: httpx2.Response | None = None
 
-    def __init__(self, asked: SdkRequest, post: Post, channel: Channel[Any] | None) -> None:
+    def __init__(
+        self, asked: SdkRequest, post: Post, refusals: Refusals, channel: Channel[Any] | None
+    ) -> None:
+        self._refusals = refusals
         self._asked, self._channel, self._began = asked, channel, time.monotonic()
         self._context = CONTEXT.get().with_defaults(retry=_SDK_RETRIES)
         self._relay = Relay(asked, self._context, post, self._pass_on if channel else None)
@@ -169,10 +194,10 @@ class Responder:
         return live
 
     async def _refuse(self, error: Exception) -> httpx2.Response:
-        refusal = _refusal(self._asked.original, error, self._relay.secrets.clean_text)
+        mask = self._relay.secrets.clean_text
         if self._live is None:
-            return refusal
-        await self._pass_on(b"event: error\ndata: %s\n\n" % refusal.content)
+            return self._refusals.response(error, mask)
+        await self._pass_on(self._refusals.event(error, mask))
         raise httpx2.ReadError(str(error))  # For a reader that ignores the event.
 
     def _masked(self, content: bytes) -> bytes | None:
@@ -203,23 +228,28 @@ def _check_is_stream(reader: ReplyReader, reply: LLMResponse) -> None:
         )
 
 
-def _refusal(
-    request: httpx2.Request, error: Exception, mask: Callable[[str], str] = str
-) -> httpx2.Response:
-    """In a form that the SDKs of both vendors read."""
-    is_budget, message = isinstance(error, BudgetExhaustedError), str(error)
-    if "the provider" in message:
-        message += " Here, that is an argument of the metered client."
-    code = "budget_exhausted" if is_budget else "refused"
-    details = {"type": "executionkit", "code": code, "message": message}
-    if isinstance(partial := getattr(error, "partial", None), LLMResponse):
-        details["partial"] = mask(partial.content)
-    status = 402 if is_budget else getattr(error, "status", None) or 400
-    response = httpx2.Response(
-        status,
-        headers={"x-should-retry": "false", "content-type": "application/json"},
-        content=json.dumps({"type": "error", "error": details}),
-        request=request,
-    )
-    response.elapsed = datetime.timedelta()
-    return response
+class _ForSdks(NamedTuple):
+    """Refusals in a form that the SDKs of both vendors read."""
+
+    request: httpx2.Request
+
+    def event(self, error: Exception, mask: Callable[[str], str] = str) -> bytes:
+        return b"event: error\ndata: %s\n\n" % self.response(error, mask).content
+
+    def response(self, error: Exception, mask: Callable[[str], str] = str) -> httpx2.Response:
+        is_budget, message = isinstance(error, BudgetExhaustedError), str(error)
+        if "the provider" in message:
+            message += " Here, that is an argument of the metered client."
+        code = "budget_exhausted" if is_budget else "refused"
+        details = {"type": "executionkit", "code": code, "message": message}
+        if isinstance(partial := getattr(error, "partial", None), LLMResponse):
+            details["partial"] = mask(partial.content)
+        status = 402 if is_budget else getattr(error, "status", None) or 400
+        response = httpx2.Response(
+            status,
+            headers={"x-should-retry": "false", "content-type": "application/json"},
+            content=json.dumps({"type": "error", "error": details}),
+            request=self.request,
+        )
+        response.elapsed = datetime.timedelta()
+        return response

@@ -143,9 +143,9 @@ class FailureSorter:
 def shares_budget(context: Context, error: BaseException) -> bool:
     """Whether a budget ran out that is over all the items of a batch in `context`."""
     budgets = [*(cap.budget for cap in context.budgets.caps), *context.budgets.shared]
-    return isinstance(error, errors.BudgetExhaustedError) and any(
-        error.budget is each for each in budgets
-    )
+    if not isinstance(error, errors.BudgetExhaustedError) or "waited" in error.metadata:
+        return False  # After `max_wait`, the budget may still have room for later items.
+    return any(error.budget is each for each in budgets)
 
 
 def is_from_replies(error: Exception) -> bool:

@@ -1,0 +1,236 @@
+"""The gateway's ASGI app: check a request, send it on under its key's scope, and pass the reply."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Awaitable, Callable
+
+import httpx2
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Send
+from starlette.types import Scope as AsgiScope
+
+from ..backends.http.provider import HTTPProvider
+from ..engine.scope import Scope, ThisThreadOnly
+from ..errors import LedgerError
+from ..integrations.sdk._meter import Meter
+from ..integrations.sdk._responses import LiveBody, read_metered, respond
+from ..observability import logger
+from ..pricing.table import look_up
+from ..types import Price
+from ._refusals import Refusals, Refused
+from .keys import PATTERN
+from .upstream import Upstream
+
+# Gives the scope that a key's requests run under, or `None` for a key that is not in use.
+FindScope = Callable[[str], Awaitable[Scope | None]]
+
+MOST_BODY_BYTES = 32 * 2**20
+
+_RECHECK_SECONDS = 0.25  # A request that has waited this long has its key checked again.
+_WRONG_KEY = (
+    401,
+    "invalid_api_key",
+    "The key is missing, wrong or revoked. Send the gateway's key, and not the vendor's.",
+)
+
+
+class _NotSent(Refused, httpx2.LocalProtocolError):
+    """From its second base, the metered client knows that the vendor has seen nothing."""
+
+
+class _Meter(Meter):
+    """Its price is only for models that have no other."""
+
+    def __init__(self, price: Price | None) -> None:
+        super().__init__(None, None, None, None)
+        self._usual_price = price
+
+    def _new_provider(self, base_url: str, model: str, is_anthropic: bool) -> HTTPProvider:
+        provider = super()._new_provider(base_url, model, is_anthropic)
+        may_be_listed = self._usual_price and base_url.startswith("https://")
+        if not (may_be_listed and look_up(base_url, model, False)):
+            provider.price = self._usual_price
+        return provider
+
+
+class Gateway:
+    """An ASGI app. It never logs a request, a reply or a key.
+
+    Attributes:
+        requests: How many have come, with or without a key.
+        refused: How many of those it has ended with an error of its own.
+        first_refusal: The message of the first of those, or of the first for want of budget.
+    """
+
+    def __init__(
+        self, upstreams: dict[str, Upstream], find_scope: FindScope, price: Price | None
+    ) -> None:
+        self._upstreams, self._find_scope, self._meter = upstreams, find_scope, _Meter(price)
+        self.requests = self.refused = 0
+        self.first_refusal: Refused | None = None
+
+    async def __call__(self, scope: AsgiScope, receive: Receive, send: Send) -> None:
+        self.requests += 1
+        exchange = _Exchange(Request(scope, receive), send)
+        try:
+            await self._answer(exchange)
+        except ClientDisconnect:
+            return
+        except (Refused, LedgerError, httpx2.TransportError) as error:
+            await exchange.fail(error)
+        except Exception as error:  # Its message and its frames may hold a prompt or a key.
+            logger.error("The gateway failed with %s.", type(error).__name__)
+            await exchange.fail(Refused(500, "failed", f"It failed with {type(error).__name__}."))
+        if given := exchange.refusals.given:
+            self.refused += 1
+            first = self.first_refusal
+            if not first or given.code == "budget_exhausted" != first.code:
+                self.first_refusal = given
+
+    async def _answer(self, exchange: "_Exchange") -> None:
+        request = exchange.request
+        if "origin" in request.headers or request.headers.get("sec-fetch-site", "none") != "none":
+            raise Refused(
+                403, "browser", "A web page may not call the gateway. Call it from a server."
+            )
+        scope, checked_at = await self._scope_of(request), time.monotonic()
+        found = re.fullmatch(r"/(openai|anthropic)/v1/(.*?)/?", request.scope["path"], re.DOTALL)
+        if not found:
+            raise Refused(
+                404, "not_served", "The gateway's paths begin /openai/v1/ or /anthropic/v1/."
+            )
+        exchange.upstream = upstream = self._upstreams[found[1]]
+        is_metered = upstream.is_metered(request.method, found[2])
+        query, body = request.scope["query_string"].decode("latin-1"), await _read_body(request)
+        sent = upstream.request(request.method, found[2], query, request.scope["headers"], body)
+        if not is_metered:
+            await exchange.pass_on(await upstream.send(sent))
+            return
+        try:
+            asked = read_metered(sent, self._meter)
+        except ValueError as error:
+            raise Refused(400, "refused", f"This request was not sent. {error}") from None
+        assert asked
+
+        async def post(ready: httpx2.Request) -> httpx2.Response:
+            if time.monotonic() - checked_at > _RECHECK_SECONDS:
+                try:
+                    await self._scope_of(request)
+                except (Refused, LedgerError):
+                    raise _NotSent(*_WRONG_KEY) from None
+            exchange.is_posted = True
+            return await upstream.send(ready)
+
+        async def answer() -> None:
+            with ThisThreadOnly(scope):
+                response = await respond(asked, post, exchange.refusals)
+            await exchange.pass_on(response)
+
+        await exchange.until_client_leaves(answer(), is_streamed=asked.is_streamed)
+
+    async def _scope_of(self, request: Request) -> Scope:
+        """A client may send one key in two headers, or a key of its own in one of them."""
+        names = "authorization", "x-api-key", "api-key"
+        given = (request.headers.get(each, "").rpartition(" ")[2] for each in names)
+        for secret in dict.fromkeys(each for each in given if re.fullmatch(PATTERN, each)):
+            if scope := await self._find_scope(secret):
+                return scope
+        raise Refused(*_WRONG_KEY)
+
+    async def close(self) -> None:
+        for each in self._upstreams.values():
+            await each.close()
+
+
+async def _read_body(request: Request) -> bytes:
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise Refused(
+            415, "refused", "A compressed request cannot be priced. Send it as plain JSON."
+        )
+    body, stated = bytearray(), int(request.headers.get("content-length", 0))
+    if stated <= MOST_BODY_BYTES:
+        async with contextlib.aclosing(request.stream()) as pieces:
+            async for piece in pieces:
+                body += piece
+                if len(body) > MOST_BODY_BYTES:
+                    break
+    if max(stated, len(body)) > MOST_BODY_BYTES:
+        limit = MOST_BODY_BYTES >> 20
+        raise Refused(413, "too_large", f"A request may have {limit} MB. Send a smaller one.")
+    return bytes(body)
+
+
+class _Exchange:
+    """One client's request, and what it has been sent so far."""
+
+    upstream: Upstream
+    is_posted = _has_begun = False
+
+    def __init__(self, request: Request, send: Send) -> None:
+        self.request, self._send, self.refusals = request, send, Refusals(request.scope["path"])
+
+    async def until_client_leaves(self, work: Awaitable[None], *, is_streamed: bool) -> None:
+        """A plain call that has been sent is billed in any case, so it goes on to its true cost."""
+
+        def stop(_: object) -> None:
+            if is_streamed or not self.is_posted:
+                timer.reschedule(0)
+
+        left = asyncio.ensure_future(self.request.receive())
+        try:
+            async with asyncio.timeout(None) as timer:
+                left.add_done_callback(stop)
+                try:
+                    await work
+                finally:
+                    left.remove_done_callback(stop)
+                    is_streamed, self.is_posted = False, True  # It may be scheduled already.
+        except TimeoutError:
+            if not timer.expired():
+                raise
+        finally:
+            left.cancel()
+
+    async def pass_on(self, response: httpx2.Response) -> None:
+        try:
+            if 300 <= response.status_code < 400:
+                raise Refused(
+                    502, "redirected", "The vendor redirected. Check the gateway's base URL."
+                )
+            if not isinstance(response.stream, LiveBody):
+                body = await response.aread()
+                body = self.upstream.masked(body, is_error=not response.is_success)
+                await self._begin(response, {b"content-length": b"%d" % len(body)})
+                await self._write(body, is_last=True)
+                return
+            await self._begin(response, {b"x-accel-buffering": b"no"})
+            async for data in response.stream:
+                await self._write(self.upstream.masked(data, is_error=b'"error"' in data))
+            await self._write(b"", is_last=True)
+        finally:
+            await response.aclose()
+
+    async def fail(self, error: Exception) -> None:
+        if self._has_begun:  # If it has had its error event, this is for an SDK's own reader.
+            await self._write(
+                b"" if self.refusals.given else self.refusals.event(error), is_last=True
+            )
+        else:
+            response = self.refusals.response(error)
+            await self._send(_start(response.status_code, response.headers.raw))
+            await self._write(response.content, is_last=True)
+
+    async def _begin(self, response: httpx2.Response, own: dict[bytes, bytes]) -> None:
+        self._has_begun = True
+        theirs = (each for each in response.headers.raw if each[0].lower() not in own)
+        headers = [(name, self.upstream.masked(value, is_error=True)) for name, value in theirs]
+        await self._send(_start(response.status_code, [*headers, *own.items()]))
+
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
+def _start(status: int, headers: list[tuple[bytes, bytes]]) -> dict[str, object]:
+    return {"type": "http.response.start", "status": status, "headers": headers}
