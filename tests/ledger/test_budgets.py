@@ -192,6 +192,7 @@ def test_a_hold_whose_loop_was_closed_under_it_becomes_unconfirmed(ledger):
     assert ek.run_sync(cents(ledger)) == (20, 20)
 
 
+@pytest.mark.slow
 async def test_a_call_cancelled_at_any_moment_holds_nothing_and_counts_only_if_sent(ledger):
     cap, provider = ledger.budget("ada", total=Budget(usd=100)), Held(**TEN)
     for steps in range(60):

@@ -67,6 +67,7 @@ async def test_spelling_does_not_hide_the_nearest_row(own, other):
     assert named(own, other) in shown_in(model)
 
 
+@pytest.mark.slow
 async def test_long_text_ids_and_common_values_do_not_outweigh_a_name():
     draw, words = random.Random(0), codes(300, seed=5)
 
@@ -99,6 +100,7 @@ async def test_the_real_sentence_model_brings_a_synonym_near(monkeypatch):
     assert any(len(each) == 11 and {"name": "couch"} in each for each in shown_in(model))
 
 
+@pytest.mark.slow
 async def test_a_narrow_search_is_measured_and_widened_with_no_more_calls():
     model, (left, right) = model_of(), with_decoys(200, 0.3)
     result = await ek.match_rows(model, left, right, on="name", candidates=1)
@@ -138,6 +140,7 @@ async def test_many_rows_with_no_match_get_none():
     assert (result.metadata["unmatched"], result.cost.llm_calls) == (50, 100 + 20)
 
 
+@pytest.mark.slow
 async def test_a_row_whose_candidates_all_match_is_shown_more():
     left, right = shops(100)
     right += named(*(f"Lamp number {n} {codes(2)[1]}" for n in range(250)))
@@ -146,6 +149,7 @@ async def test_a_row_whose_candidates_all_match_is_shown_more():
     assert result.cost.llm_calls < 135
 
 
+@pytest.mark.slow
 async def test_a_row_that_matches_more_than_can_be_shown_has_an_error():
     right = named(*(f"lamp {n}" for n in range(1050)), *codes(100))
     model = model_of(lambda _, other: other.startswith("lamp "))
@@ -175,6 +179,7 @@ async def test_a_row_that_is_still_due_a_second_look_is_unfinished_at_a_cap():
     assert all(row["name_right"] or row["error"] for row in caught.value.partial)
 
 
+@pytest.mark.slow
 async def test_a_large_group_is_found_whole_in_a_few_calls_a_row():
     kinds = "lamp", "a table light", "LED"
     table = named(*(f"{kind} {n} same" for kind in kinds for n in range(40)), *codes(100))
@@ -192,6 +197,7 @@ async def calls_for(journal, left, right, **options):
     return [first_cell(each[0]) for each in shown_in(model)], result
 
 
+@pytest.mark.slow
 async def test_a_second_run_pays_only_for_new_rows_whatever_their_order(tmp_path):
     journal, (left, right) = tmp_path / "job", with_decoys(140, 0.3)
     _, first = await calls_for(journal, left[:130], right, candidates=2)
@@ -202,6 +208,7 @@ async def test_a_second_run_pays_only_for_new_rows_whatever_their_order(tmp_path
     assert 10 <= len(paid) <= 16  # The sample grows too.
 
 
+@pytest.mark.slow
 async def test_a_run_that_stopped_at_its_cap_goes_on(tmp_path):
     journal, (left, right) = tmp_path / "job", with_decoys(120, 0.3)
     _, whole = await calls_for(tmp_path / "whole", left, right, candidates=1)
@@ -212,6 +219,7 @@ async def test_a_run_that_stopped_at_its_cap_goes_on(tmp_path):
     assert (len(paid), result.value) == (whole.cost.llm_calls - 80, whole.value)
 
 
+@pytest.mark.slow
 async def test_no_row_is_shown_a_candidate_twice_as_candidates_is_changed(tmp_path):
     model, (left, right) = model_of(), with_decoys(40, 0.3, decoys=12)
     found = []
