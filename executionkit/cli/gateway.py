@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ..gateway.app import FindScope, Gateway
 
 _LAST_CALLS_SECONDS = 10  # Once the program has ended, its calls in flight get this long.
+_SHUTDOWN_SECONDS = 900
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # As a shell has them.
 
 
@@ -42,7 +43,7 @@ def run_capped(
     async def find_scope(given: str) -> Scope | None:
         return cap if secrets.compare_digest(given, secret) else None
 
-    gateway = _make_gateway(find_scope, price)
+    gateway = _make_gateway(find_scope, price, None)
     from ..gateway.server import Server, allow_many_files, listen
 
     listener, url = listen("127.0.0.1", 0)
@@ -91,7 +92,10 @@ def _describe_run(
     if usage.unconfirmed:
         spent += f", and up to {amount(usage.unconfirmed)} unconfirmed"
     lines = [f"{count(gateway.refused, 'request')} ended in an error. {gateway.first_refusal}"]
-    lines = [*lines * bool(gateway.refused), f"{spent}."]
+    lines *= bool(gateway.refused)
+    for status, requests in sorted(gateway.vendor_errors.items()):
+        lines.append(f"The vendor answered {count(requests, 'request')} with the error {status}.")
+    lines.append(f"{spent}.")
     if lasting:
         with contextlib.suppress(LedgerError):  # It may be about to end by a signal.
             run_sync(lasting._ledger._sweep())
@@ -112,7 +116,7 @@ def serve_keys(ledger: Ledger, host: str, port: int, price: Price | None) -> Non
         with contextlib.suppress(LedgerError):  # That is logged, and tried again at exit.
             await ledger._sweep()
 
-    gateway = _make_gateway(find_scope, price)
+    gateway = _make_gateway(find_scope, price, port)
     from ..gateway.server import Server, allow_many_files, listen
 
     try:
@@ -123,7 +127,7 @@ def serve_keys(ledger: Ledger, host: str, port: int, price: Price | None) -> Non
             "--port or --host."
         ) from None
     allow_many_files()
-    server = Server(gateway, at_end=deliver)
+    server = Server(gateway, _SHUTDOWN_SECONDS, deliver)
     for number in signal.SIGINT, signal.SIGTERM:  # uvicorn raises the signal again once it ends.
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -132,18 +136,27 @@ def serve_keys(ledger: Ledger, host: str, port: int, price: Price | None) -> Non
         say(
             "The ledger has no key in use. Add one with: executionkit keys add NAME --usd-per-day 1"
         )
+    say(f"Serving the keys in {ledger._address}.")
     say(f"OPENAI_BASE_URL={url}/openai/v1\nANTHROPIC_BASE_URL={url}/anthropic")
     with listener:
         server.run([listener])
 
 
-def _make_gateway(find_scope: "FindScope", price: Price | None) -> "Gateway":
+def _make_gateway(find_scope: "FindScope", price: Price | None, port: int | None) -> "Gateway":
+    """`port` is that of `serve`."""
     try:
         for module in "starlette", "uvicorn", "aiohttp", "httpx2":
             require_extra(module, "serve")
+        from ..gateway._refusals import FOR_CAP, FOR_SERVE
         from ..gateway.app import Gateway
         from ..gateway.upstream import read_upstreams
 
-        return Gateway(read_upstreams(), find_scope, price)
+        for name, each in (upstreams := read_upstreams()).items():
+            if port and each.is_gateway_at(port):
+                raise BadInput(
+                    f"{name.upper()}_BASE_URL is this gateway's own address. Unset it, and set "
+                    f"{name.upper()}_API_KEY to the vendor's key."
+                )
+        return Gateway(upstreams, find_scope, price, FOR_CAP if port is None else FOR_SERVE)
     except (ValueError, ImportError) as error:
         raise BadInput(describe_error(error)) from None

@@ -14,7 +14,7 @@ from ..journal import queries
 from ..journal.format import decode_charge
 from ..journal.hosts import accept_host, host_of
 from ..types import TokenUsage
-from .files import check_output, check_size, read_table, write_table
+from .files import check_export, check_size, write_table
 from .files.table import Output, Row, Table
 from .progress import printable
 from .status import BadInput, Stopped
@@ -72,11 +72,7 @@ def accept_new_host(path: Path, address: str) -> None:
 
 def export_replies(path: Path, target: Path) -> None:
     """One row for each stored reply, oldest first. A journal holds no prompts."""
-    check_output(target, "--export", {"the journal": path})
-    if _holds_other_data(target):  # It may be the job's input or output. A journal cannot tell.
-        raise BadInput(
-            f"--export {target} holds other data. Give another name, or delete it first."
-        )
+    check_export(target, list(_COLUMNS), {"the journal": path})
     with Table() as table:
         table.header = list(_COLUMNS)
 
@@ -93,15 +89,6 @@ def export_replies(path: Path, target: Path) -> None:
         except OSError as error:
             raise Stopped(f"{target} could not be written ({error.strerror}).") from None
         click.echo(f"Wrote {len(table):,} {'reply' if len(table) == 1 else 'replies'} to {target}.")
-
-
-def _holds_other_data(target: Path) -> bool:
-    """Whether the file is there, and is neither empty nor an earlier export."""
-    if not (target.exists() and target.stat().st_size):
-        return False
-    with contextlib.suppress(BadInput), read_table(target, list(_COLUMNS), "utf-8-sig") as earlier:
-        return earlier.columns != list(_COLUMNS)
-    return True
 
 
 def _row(body: dict[str, Any]) -> Row:

@@ -1,5 +1,6 @@
 """`executionkit keys`."""
 
+import re
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
@@ -35,13 +36,14 @@ def add(name: str, ledger: str | None, timezone: str | None, **limits: Any) -> N
     """Make a key, and print it. It is not stored, so it cannot be shown again."""
     if not (caps := _read_caps(limits)):
         raise BadInput("Give the key a cap: --usd-per-day, --usd-per-month or --usd.")
-    if not (secret := _run(stored.add(open_ledger(ledger), name, caps, timezone or "UTC"))):
+    opened = open_ledger(ledger)
+    if not (secret := _run(stored.add(opened, name, caps, timezone or "UTC"))):
         raise BadInput(
             f"A key named {name!r} is in use. Change its caps with `keys change`, or replace it "
             "after `keys revoke`."
         )
     click.echo(secret)
-    say("Keep this key now. It cannot be shown again.")
+    say(f"It works on a gateway that serves {opened._address}. Keep it: it cannot be shown again.")
 
 
 @keys.command()
@@ -52,8 +54,9 @@ def change(name: str, ledger: str | None, timezone: str | None, **limits: Any) -
     """Change some of a key's caps, at once. What it has spent still counts."""
     if not ((caps := _read_caps(limits)) or timezone):
         raise BadInput("Give what to change: --usd-per-day, --usd-per-month, --usd or --timezone.")
-    if not _run(stored.change(open_ledger(ledger, must_exist=True), name, caps, timezone)):
-        raise BadInput(f"No key named {name!r} is in use. `keys list` shows them.")
+    opened = open_ledger(ledger, must_exist=True)
+    if not _run(stored.change(opened, name, caps, timezone)):
+        raise BadInput(f"No key named {name!r} is in use in {opened._address}. Check --ledger.")
     click.echo(printable(f"Changed {name}."))
 
 
@@ -61,9 +64,15 @@ def change(name: str, ledger: str | None, timezone: str | None, **limits: Any) -
 @click.argument("name")
 @LEDGER_FLAG
 def revoke(name: str, ledger: str | None) -> None:
-    """Stop a key, at once. Its history stays, and a new key of its name goes on from its spend."""
-    if not _run(stored.revoke(open_ledger(ledger, must_exist=True), name)):
-        raise BadInput(f"No key is named {name!r}. `keys list` shows them.")
+    """Stop a key at once, by its name or by the key itself. Its history stays."""
+    opened = open_ledger(ledger, must_exist=True)
+    if re.fullmatch(stored.PATTERN, name):
+        found = _run(stored.find(opened, name))
+        if not found or (key := stored.Key.from_json(found)).is_revoked:
+            raise BadInput(f"That key is not in use in {opened._address}.")
+        name = key.name
+    if not _run(stored.revoke(opened, name)):
+        raise BadInput(f"No key is named {name!r} in {opened._address}. Check --ledger.")
     click.echo(printable(f"Revoked {name}."))
 
 
@@ -80,7 +89,7 @@ def list_keys(ledger: str | None) -> None:
             cells[kind] = f"{dollars(used)} of {dollars(limit.usd or 0)}"
         state = "revoked" if key.is_revoked else "in use"
         rows.append([" ".join(key.name.split()), key.created[:10], *cells.values(), state])
-    click.echo(printable(as_table(rows)) if rows[1:] else "The ledger has no keys.")
+    click.echo(printable(as_table(rows)) if rows[1:] else f"{opened._address} has no keys.")
 
 
 def _read_caps(limits: dict[str, Budget | None]) -> dict[str, str]:

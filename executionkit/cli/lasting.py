@@ -22,7 +22,11 @@ LIMIT_FLAGS = with_flags(
 )
 LASTING_FLAGS = with_flags(
     LIMIT_FLAGS,
-    one("--name", "NAME", "Runs with the same name share those caps. The default is: default"),
+    one(
+        "--name",
+        "NAME",
+        "Runs of one name share the daily and monthly caps. The default is: default",
+    ),
 )
 
 

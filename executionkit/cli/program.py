@@ -2,77 +2,109 @@
 
 import contextlib
 import os
+import queue
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn, Self
 
-_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"
-_WITNESS_SECONDS = 0.1
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM"
+_WITNESS_SECONDS = 0.05
+# It writes one byte when it is ready, and then the number of each signal that it gets.
+_WITNESS = """
+import os, signal, sys
+for number in sys.argv[1:]:
+    signal.signal(int(number), lambda *_: None)
+os.set_blocking(1, False)
+signal.set_wakeup_fd(1)
+os.write(1, bytes(1))
+sys.stdin.read()
+"""
 
 
-class Program:
+class Program(contextlib.ExitStack):
     """It shares this process's terminal and group. Inside `with`, signals are its to handle.
 
     A signal to the whole group, as from Ctrl-C, reaches it by itself, and must not reach it twice.
-    One that is sent to this process alone must be passed on. To tell them apart, a third process
-    in the group waits for nothing else: only the first kind ends it.
+    One that is sent to this process alone must be passed on. A third process in the group tells
+    them apart, since only the first kind reaches that too.
     """
 
-    _process: subprocess.Popen[bytes] | None = None
-    _witness: subprocess.Popen[bytes] | None = None
+    _process: subprocess.Popen[bytes]
 
     def __enter__(self) -> Self:
-        self._early: list[int] = []
+        self._signals = queue.SimpleQueue[int]()
         numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
         # One that is ignored, as under nohup, stays so for the program.
-        handled = (each for each in numbers if signal.getsignal(each) != signal.SIG_IGN)
-        self._before = {each: signal.signal(each, self._pass_on) for each in handled}
+        self._numbers = [each for each in numbers if signal.getsignal(each) != signal.SIG_IGN]
+        for each in self._numbers:
+            before = signal.signal(each, lambda number, _: self._signals.put(number))
+            self.callback(signal.signal, each, before)
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-        self._end_witness()
-
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._start_witness()
+        if os.name != "posix":  # There, the console signals every process.
+            self._process = subprocess.Popen(command, env=environment)
+            return
+        words = [sys.executable, "-I", "-S", "-c", _WITNESS, *map(str, map(int, self._numbers))]
+        pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+        witness = self.enter_context(subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=quiet))
+        assert witness.stdout
+        os.read(reports := witness.stdout.fileno(), 1)
+        os.set_blocking(reports, False)
         self._process = subprocess.Popen(command, env=environment, close_fds=False)
-        for number in self._early:
-            self._process.send_signal(number)
+        (thread := threading.Thread(target=self._pass_on, args=[reports], daemon=True)).start()
+        self.callback(thread.join)
+        self.callback(self._signals.put, 0)
 
     def wait(self) -> int:
         """Its status, or minus the number of the signal that ended it."""
-        assert self._process
+        while os.name == "posix":
+            status = os.waitpid(self._process.pid, os.WUNTRACED)[1]
+            if not os.WIFSTOPPED(status):
+                self._process.returncode = os.waitstatus_to_exitcode(status)
+                break
+            if (
+                _has_terminal()
+            ):  # It has stopped itself, as an editor does. The shell must see that.
+                signal.raise_signal(signal.SIGSTOP)
+                self._send(signal.SIGCONT, is_for_group=False)
         return self._process.wait()
 
-    def _pass_on(self, number: int, frame: object) -> None:
-        if self._process is None:
-            self._early.append(number)
-        elif self._witness:
-            try:
-                is_for_group = self._witness.wait(_WITNESS_SECONDS) == -number
-                self._start_witness()
-            except subprocess.TimeoutExpired:
-                is_for_group = False
+    def _pass_on(self, reports: int) -> None:
+        witnessed = bytearray()
+        while True:
+            numbers = [self._signals.get()]
+            numbers += [self._signals.get() for _ in range(self._signals.qsize())]
+            if 0 in numbers:
+                return
+            time.sleep(_WITNESS_SECONDS)
+            with contextlib.suppress(BlockingIOError):
+                witnessed += os.read(reports, 4096)
+            for number in numbers:
+                if is_for_group := number in witnessed:
+                    witnessed.remove(number)
+                self._send(number, is_for_group=is_for_group)
+            if self._signals.empty():
+                witnessed.clear()
+
+    def _send(self, number: int, *, is_for_group: bool) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self._process.returncode is not None:
+                return
             if not is_for_group:
-                self._process.send_signal(number)
-        elif os.name == "posix":
-            self._process.send_signal(number)
+                os.kill(self._process.pid, number)
+            elif (group := os.getpgid(self._process.pid)) != os.getpgrp():
+                os.killpg(group, number)  # It has made a group of its own, as `timeout` does.
 
-    def _start_witness(self) -> None:
-        self._end_witness()
-        with contextlib.suppress(OSError):  # Windows has none. Its console signals every process.
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            waiting = ["/bin/sh", "-c", "ulimit -c 0; exec /bin/cat"]
-            self._witness = subprocess.Popen(waiting, stdin=subprocess.PIPE, **quiet)  # type: ignore[call-overload]
 
-    def _end_witness(self) -> None:
-        witness, self._witness = self._witness, None
-        if witness and witness.stdin:
-            witness.stdin.close()
-            witness.wait()
+def _has_terminal() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", 0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
 
 
 def exit_as(status: int) -> NoReturn:

@@ -1,6 +1,5 @@
 """`executionkit spend`."""
 
-import contextlib
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..ledger.ledger import Ledger
 from ..planning._evaluation import as_table
 from ..sync import run_sync
 from ..types import Budget
-from .files import check_output, check_size, read_table, write_table
+from .files import check_export, check_size, write_table
 from .files.table import Output
 from .lasting import open_ledger
 from .progress import say
@@ -30,9 +29,7 @@ def show_spend(
     if filters["budget"] is not None:
         _check_budget(ledger, filters["budget"])
     if export:
-        check_output(export, "--export", {"the ledger": Path(ledger._address)})
-        if _holds_other_data(export):
-            raise BadInput(f"--export {export} holds other data. Give another name, or delete it.")
+        check_export(export, AMOUNTS, {"the ledger": Path(ledger._address)})
     rows, [total] = _report(ledger, names, filters), _report(ledger, [], filters)
     if export:
         _export(export, [*names, *AMOUNTS], rows)
@@ -62,7 +59,9 @@ def _check_budget(ledger: Ledger, name: str) -> None:
     except (ValueError, LedgerError) as error:
         raise BadInput(describe_error(error)) from None
     if not usage.llm_calls:
-        raise BadInput(f"No call was made under the name {name!r}. Leave out --name to list them.")
+        raise BadInput(
+            f"{ledger._address} has no call under the name {name!r}. Check the ledger and the name."
+        )
 
 
 def _report(ledger: Ledger, by: list[str], filters: dict[str, Any]) -> list[dict[str, Any]]:
@@ -97,12 +96,3 @@ def _export(path: Path, columns: list[str], rows: Sequence[dict[str, Any]]) -> N
     except OSError as error:
         raise Stopped(f"{path} could not be written ({error.strerror}).") from None
     click.echo(f"Wrote {count(len(rows), 'row')} to {path}.")
-
-
-def _holds_other_data(path: Path) -> bool:
-    """Whether the file is there, and is neither empty nor an earlier export."""
-    if not (path.exists() and path.stat().st_size):
-        return False
-    with contextlib.suppress(BadInput), read_table(path, AMOUNTS, "utf-8-sig") as earlier:
-        return tuple(earlier.columns[-len(AMOUNTS) :]) != AMOUNTS
-    return True

@@ -15,7 +15,7 @@ _QUOTED = r"""(?P<quoted>(?<![^\s(\[])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))""
 _PHRASES = {
     r"\b(?:usd in )?max_cost\b": "--usd",
     r"([Rr]aise) its (day|month) limit": r"\1 --usd-per-\2",
-    r"its write_off\(\)": "`executionkit spend --name NAME --write-off`",
+    r"its write_off\(\)": "`executionkit spend LEDGER --name NAME --write-off`",
     r"its cap on usd\. Raise the budget": "its cap. Raise the cap",
     r"([Rr]aise) the budget": r"\1 --usd",
     r"write_off\(\) on the journal or the RedisBudget|journal\.write_off\(\)": (

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import httpx2
@@ -19,13 +19,20 @@ _ANTHROPIC_TYPES = {
 }
 # Each phrase that names something in Python, and what a user of the gateway can do.
 _PHRASES = {
-    r"Raise (usd in max_cost|max_cost|its total limit)": "Raise --usd",
-    r"Raise its (day|month) limit": r"Raise --usd-per-\1",
     r" Unconfirmed spend is a worst case\..*": "",
-    r"its write_off\(\)": "`executionkit spend --name NAME --write-off`",
+    r"its write_off\(\)": "`executionkit spend LEDGER --name NAME --write-off`",
     r", or tell the provider the most that this may add .*": ".",
     r"(Ask for the standard tier) .*": r"\1.",
-    r"Give the provider (a )?price.*": "Start the gateway with --price IN,OUT.",
+}
+_TOO_LOW, _NO_PRICE = r"Raise (usd in max_cost|max_cost|its \w+ limit)", r"Give the provider .*"
+FOR_CAP = _PHRASES | {
+    r"Raise its (day|month) limit": r"Raise --usd-per-\1",
+    _TOO_LOW: "Raise --usd",
+    _NO_PRICE: "Give cap --price IN,OUT, before the program's name.",
+}
+FOR_SERVE = _PHRASES | {
+    _TOO_LOW: "Its owner can raise the cap, with `executionkit keys change`",
+    _NO_PRICE: "Start the gateway with --price IN,OUT.",
 }
 
 
@@ -46,14 +53,15 @@ class Refusals:
 
     given: Refused | None = None
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, phrases: Mapping[str, str]) -> None:
+        self._phrases = phrases
         self._is_anthropic = path.startswith("/anthropic/")
         self._is_responses = path.rstrip("/").endswith("/responses")
 
     def response(self, error: Exception, mask: Callable[[str], str] = str) -> httpx2.Response:
         refused, body = self._word(error, mask)
         headers = {"content-type": "application/json"}
-        if refused.code != "upstream_failed":
+        if refused.code not in ("upstream_failed", "stopping"):
             headers["x-should-retry"] = "false"
         return httpx2.Response(refused.status, headers=headers, content=json.dumps(body))
 
@@ -79,7 +87,7 @@ class Refusals:
 
     def _explain(self, error: Exception, mask: Callable[[str], str]) -> Refused:
         message = mask(str(error))
-        for phrase, replacement in _PHRASES.items():
+        for phrase, replacement in self._phrases.items():
             message = re.sub(phrase, replacement, message)
         if isinstance(error, BudgetExhaustedError):
             # Codex retries a 402, and hides the message of a 429. Anthropic's gateway sends 429.

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
 
 import httpx2
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
 from starlette.types import Scope as AsgiScope
 
 from ..backends.http.provider import HTTPProvider
@@ -28,6 +29,8 @@ FindScope = Callable[[str], Awaitable[Scope | None]]
 
 MOST_BODY_BYTES = 32 * 2**20
 
+_ERROR_EVENT = re.compile(rb'"error": ?[{"]|"type": ?"error"')
+_DISCARD_SECONDS = 10
 _RECHECK_SECONDS = 0.25  # A request that has waited this long has its key checked again.
 _WRONG_KEY = (
     401,
@@ -58,24 +61,34 @@ class _Meter(Meter):
 class Gateway:
     """An ASGI app. It never logs a request, a reply or a key.
 
+    Args:
+        phrases: What to say in place of advice that is for Python.
+
     Attributes:
+        vendor_errors: How many of the vendors' replies had each status of failure.
         requests: How many have come, with or without a key.
         refused: How many of those it has ended with an error of its own.
         first_refusal: The message of the first of those, or of the first for want of budget.
     """
 
     def __init__(
-        self, upstreams: dict[str, Upstream], find_scope: FindScope, price: Price | None
+        self,
+        upstreams: dict[str, Upstream],
+        find_scope: FindScope,
+        price: Price | None,
+        phrases: Mapping[str, str],
     ) -> None:
         self._upstreams, self._find_scope, self._meter = upstreams, find_scope, _Meter(price)
+        self._phrases, self._open = phrases, set[_Exchange]()
         self.requests = self.refused = 0
+        self.vendor_errors = Counter[int]()
         self.first_refusal: Refused | None = None
 
     async def __call__(self, scope: AsgiScope, receive: Receive, send: Send) -> None:
         self.requests += 1
-        exchange = _Exchange(Request(scope, receive), send)
+        exchange = _Exchange(Request(scope, receive), send, Refusals(scope["path"], self._phrases))
         try:
-            await self._answer(exchange)
+            await self._answer_until_given_up(exchange)
         except ClientDisconnect:
             return
         except (Refused, LedgerError, httpx2.TransportError) as error:
@@ -88,6 +101,28 @@ class Gateway:
             first = self.first_refusal
             if not first or given.code == "budget_exhausted" != first.code:
                 self.first_refusal = given
+
+    async def _answer_until_given_up(self, exchange: "_Exchange") -> None:
+        try:
+            async with exchange.timer:
+                self._open.add(exchange)
+                try:
+                    await self._answer(exchange)
+                finally:
+                    self._open.discard(exchange)
+                    exchange.end()
+        except TimeoutError:
+            if not exchange.reason:
+                raise
+            raise exchange.reason from None
+        if exchange.status >= 400 and not exchange.refusals.given:
+            self.vendor_errors[exchange.status] += 1
+
+    def stop(self) -> None:
+        """Refuse the requests that have not yet been sent. Their clients may try again."""
+        for each in self._open:
+            if not each.is_posted:
+                each.give_up(Refused(503, "stopping", "The gateway is stopping. Nothing was sent."))
 
     async def _answer(self, exchange: "_Exchange") -> None:
         request = exchange.request
@@ -103,9 +138,10 @@ class Gateway:
             )
         exchange.upstream = upstream = self._upstreams[found[1]]
         is_metered = upstream.is_metered(request.method, found[2])
-        query, body = request.scope["query_string"].decode("latin-1"), await _read_body(request)
+        query, body = request.scope["query_string"].decode("latin-1"), await _read_body(exchange)
         sent = upstream.request(request.method, found[2], query, request.scope["headers"], body)
         if not is_metered:
+            exchange.is_posted = True
             await exchange.pass_on(await upstream.send(sent))
             return
         try:
@@ -123,12 +159,10 @@ class Gateway:
             exchange.is_posted = True
             return await upstream.send(ready)
 
-        async def answer() -> None:
-            with ThisThreadOnly(scope):
-                response = await respond(asked, post, exchange.refusals)
-            await exchange.pass_on(response)
-
-        await exchange.until_client_leaves(answer(), is_streamed=asked.is_streamed)
+        exchange.watch_client(is_streamed=asked.is_streamed)
+        with ThisThreadOnly(scope):
+            response = await respond(asked, post, exchange.refusals)
+        await exchange.pass_on(response)
 
     async def _scope_of(self, request: Request) -> Scope:
         """A client may send one key in two headers, or a key of its own in one of them."""
@@ -144,7 +178,8 @@ class Gateway:
             await each.close()
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(exchange: "_Exchange") -> bytes:
+    request = exchange.request
     if request.headers.get("content-encoding", "identity") != "identity":
         raise Refused(
             415, "refused", "A compressed request cannot be priced. Send it as plain JSON."
@@ -156,6 +191,8 @@ async def _read_body(request: Request) -> bytes:
                 body += piece
                 if len(body) > MOST_BODY_BYTES:
                     break
+            else:
+                exchange.is_read = True
     if max(stated, len(body)) > MOST_BODY_BYTES:
         limit = MOST_BODY_BYTES >> 20
         raise Refused(413, "too_large", f"A request may have {limit} MB. Send a smaller one.")
@@ -163,35 +200,42 @@ async def _read_body(request: Request) -> bytes:
 
 
 class _Exchange:
-    """One client's request, and what it has been sent so far."""
+    """One client's request, and what it has been sent so far.
+
+    Attributes:
+        timer: Enter it around the work. It ends that once there is a `reason` to give up.
+        status: That of the reply, once it has begun.
+    """
 
     upstream: Upstream
-    is_posted = _has_begun = False
+    is_read = is_posted = _is_over = False
+    status = 0
+    reason: Exception | None = None
+    _left: asyncio.Future[Message] | None = None
 
-    def __init__(self, request: Request, send: Send) -> None:
-        self.request, self._send, self.refusals = request, send, Refusals(request.scope["path"])
+    def __init__(self, request: Request, send: Send, refusals: Refusals) -> None:
+        self.request, self._send, self.refusals = request, send, refusals
+        self.timer = asyncio.timeout(None)
 
-    async def until_client_leaves(self, work: Awaitable[None], *, is_streamed: bool) -> None:
+    def watch_client(self, *, is_streamed: bool) -> None:
         """A plain call that has been sent is billed in any case, so it goes on to its true cost."""
 
-        def stop(_: object) -> None:
+        def on_leave(_: object) -> None:
             if is_streamed or not self.is_posted:
-                timer.reschedule(0)
+                self.give_up(ClientDisconnect())
 
-        left = asyncio.ensure_future(self.request.receive())
-        try:
-            async with asyncio.timeout(None) as timer:
-                left.add_done_callback(stop)
-                try:
-                    await work
-                finally:
-                    left.remove_done_callback(stop)
-                    is_streamed, self.is_posted = False, True  # It may be scheduled already.
-        except TimeoutError:
-            if not timer.expired():
-                raise
-        finally:
-            left.cancel()
+        self._left = asyncio.ensure_future(self.request.receive())
+        self._left.add_done_callback(on_leave)
+
+    def give_up(self, reason: Exception) -> None:
+        if not (self._is_over or self.reason):
+            self.reason = reason
+            self.timer.reschedule(0)
+
+    def end(self) -> None:
+        self._is_over = True
+        if self._left:
+            self._left.cancel()
 
     async def pass_on(self, response: httpx2.Response) -> None:
         try:
@@ -207,23 +251,35 @@ class _Exchange:
                 return
             await self._begin(response, {b"x-accel-buffering": b"no"})
             async for data in response.stream:
-                await self._write(self.upstream.masked(data, is_error=b'"error"' in data))
+                await self._write(
+                    self.upstream.masked(data, is_error=bool(_ERROR_EVENT.search(data)))
+                )
             await self._write(b"", is_last=True)
         finally:
             await response.aclose()
 
     async def fail(self, error: Exception) -> None:
-        if self._has_begun:  # If it has had its error event, this is for an SDK's own reader.
+        if self.status:  # If it has had its error event, this is for an SDK's own reader.
             await self._write(
                 b"" if self.refusals.given else self.refusals.event(error), is_last=True
             )
         else:
             response = self.refusals.response(error)
             await self._send(_start(response.status_code, response.headers.raw))
-            await self._write(response.content, is_last=True)
+            await self._write(response.content)
+            if not (self.is_read or self.reason or "expect" in self.request.headers):
+                await self._discard_body()
+            await self._write(b"", is_last=True)
+
+    async def _discard_body(self) -> None:
+        """A client that reads only once it has sent everything would see a broken connection."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while (await self.request.receive()).get("more_body"):
+                    pass
 
     async def _begin(self, response: httpx2.Response, own: dict[bytes, bytes]) -> None:
-        self._has_begun = True
+        self.status = response.status_code
         theirs = (each for each in response.headers.raw if each[0].lower() not in own)
         headers = [(name, self.upstream.masked(value, is_error=True)) for name, value in theirs]
         await self._send(_start(response.status_code, [*headers, *own.items()]))

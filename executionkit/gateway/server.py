@@ -42,7 +42,7 @@ class Server(uvicorn.Server):
     def __init__(
         self,
         gateway: Gateway,
-        most_seconds: int | None = None,
+        most_seconds: int,
         at_end: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         # Its log may quote a request, and the terminal may belong to another program.
@@ -51,6 +51,7 @@ class Server(uvicorn.Server):
             gateway,
             interface="asgi3",
             lifespan="off",
+            http="h11",  # With httptools, `Upgrade: h2c` would lose a request's body.
             ws="none",
             log_config=None,
             access_log=False,
@@ -63,6 +64,7 @@ class Server(uvicorn.Server):
         self._gateway, self._at_end = gateway, at_end
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._gateway.stop()
         await super().shutdown(sockets)
         await self._gateway.close()
         if self._at_end:

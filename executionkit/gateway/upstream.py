@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import AsyncIterator, Iterable
 from urllib.parse import quote, urlsplit
 
@@ -73,6 +74,11 @@ class Upstream:
         self._secrets = Secrets("", self._headers, self._endpoint)
         short = [re.escape(each) for each in (key, token) if len(each) >= _LEAST_MASKED]
         self._in_errors = re.compile("|".join([PATTERN, *short]))
+
+    def is_gateway_at(self, port: int) -> bool:
+        """Whether its address is what a gateway on this port gives to its clients."""
+        is_near = self._url.hostname in ("127.0.0.1", "localhost", "::1", socket.gethostname())
+        return is_near and self._url.port == port and self._url.path == f"/{self._name}/v1"
 
     def is_metered(self, method: str, path: str) -> bool:
         """Raises `Refused` unless it is that, or free. `path` is decoded, and follows /v1/."""

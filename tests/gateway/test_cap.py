@@ -171,8 +171,9 @@ def started(*program):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_a_signal_reaches_the_program_once_whether_or_not_it_went_to_the_group(vendors, send):
-    with started(sys.executable, "-c", COUNTING) as process:
+@pytest.mark.parametrize("setup", ["", "import os; os.setpgid(0, 0)"])
+def test_a_signal_reaches_the_program_once_whichever_process_it_went_to(vendors, send, setup):
+    with started(sys.executable, "-c", setup + COUNTING) as process:
         send(process.pid, signal.SIGINT)
         assert process.stdout.readline() == "SIGINT\n"
         os.kill(process.pid, signal.SIGUSR1)
@@ -200,3 +201,19 @@ def test_the_program_has_the_terminal(vendors):
         words = [*CAP, "--usd", "1", sys.executable, "-c", script]
         subprocess.run(words, stdin=other, stdout=other, stderr=subprocess.DEVNULL, check=True)
         assert b"True True typed" in terminal.read(1000)
+
+
+@pytest.mark.slow
+def test_a_program_that_stops_itself_stops_the_job_and_goes_on_with_it(vendors):
+    import pty
+
+    ours, theirs = pty.openpty()
+    # It takes the terminal for its own, as a shell's job has it, and then becomes `cap`.
+    job = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY)\n"
+    job += "os.execv(sys.argv[1], sys.argv[1:])"
+    words = [sys.executable, "-c", job, *CAP, "--usd", "1", "sh", "-c", "kill -STOP $$; exit 5"]
+    with open(ours, "rb", 0), open(theirs, "rb", 0) as terminal:
+        with subprocess.Popen(words, stdin=terminal, start_new_session=True) as process:
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            process.send_signal(signal.SIGCONT)
+    assert process.returncode == 5

@@ -4,6 +4,8 @@ import asyncio
 import gzip
 import json
 import logging
+import urllib.error
+import urllib.request
 
 import pytest
 
@@ -70,7 +72,7 @@ async def test_each_key_has_its_own_caps_and_history(team, vendors, client):
             assert refused.headers["x-should-retry"] == "false"
             error = refused.json()["error"]
             assert error["type"] == ("billing_error" if is_anthropic else "insufficient_quota")
-            assert "Raise --usd-per-day. Its day resets at" in error["message"]
+            assert "`executionkit keys change`. Its day resets at" in error["message"]
         embedded = await client.post("/openai/v1/embeddings", json={"model": "e", "input": "a"})
         assert embedded.json()["data"]
         [row] = await team.ledger.report()
@@ -175,6 +177,7 @@ async def test_what_it_does_not_serve_or_cannot_bound_is_refused_with_the_reason
         (404, "serves only", client.get("/openai/v1/models/a%3Fb")),
         (400, "not JSON", client.post(CHAT_PATH, content=b"[" * 100_000)),
         (400, "API's form", client.post(CHAT_PATH, json=CHAT | {"messages": [7]})),
+        (400, "must be an object", client.post(CHAT_PATH, json=CHAT | {"tools": ["x"]})),
         (400, "background", client.post(CHAT_PATH, json=CHAT | {"background": True})),
         (400, 'bills for it. Drop it."', client.post("/anthropic/v1/messages", json=hosted)),
         (413, "32 MB", client.post(CHAT_PATH, content=bytes(2**25 + 1))),
@@ -198,6 +201,16 @@ async def test_a_body_with_no_stated_size_is_held_to_the_limit_too(upstream):
             yield bytes(2**20)
 
     assert (await upstream.client.post(CHAT_PATH, content=pieces())).status_code == 413
+
+
+async def test_an_offer_to_upgrade_is_ignored_and_a_simple_client_reads_its_refusal(team, upstream):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    assert (await upstream.client.post(CHAT_PATH, json=CHAT, headers=offer)).is_success
+
+    request = urllib.request.Request(f"{team.url}/openai/v1/files", bytes(2**23))
+    with pytest.raises(urllib.error.HTTPError, match="401") as caught:
+        await asyncio.to_thread(urllib.request.urlopen, request)
+    caught.value.close()
 
 
 async def test_a_redirect_is_neither_followed_nor_passed_on(upstream):

@@ -93,6 +93,26 @@ async def test_on_sigterm_the_calls_in_flight_finish_and_are_counted(team, vendo
     assert (total["usd"], total["unconfirmed_usd"]) == (vendors.usd, 0)
 
 
+@posix
+@pytest.mark.slow
+async def test_on_sigterm_a_request_that_is_not_yet_sent_is_refused(team, vendors):
+    head = f"POST {CHAT_PATH} HTTP/1.1\r\nhost: a\r\nx-api-key: {team.add()}\r\n"
+    head += "content-length: 99\r\n"
+    with process_of(team) as gateway:
+        reader, writer = await asyncio.open_connection("127.0.0.1", team.port)
+        writer.write(f"{head}expect: 100-continue\r\n\r\n".encode())
+        assert b" 100 " in await reader.readuntil(b"\r\n\r\n")
+        gateway._process.send_signal(signal.SIGTERM)
+        assert b" 503 " in await reader.read()
+        writer.close()
+        assert await asyncio.to_thread(gateway._process.wait) == 0
+
+
+def test_it_does_not_take_itself_for_the_vendor(team, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{team.url}/openai/v1")
+    assert "this gateway's own address" in command(*team.arguments).stderr
+
+
 def test_a_port_that_is_taken_is_named(team, vendors):
     with socket.create_server(("127.0.0.1", team.port)):
         assert "Give another --port" in command(*team.arguments).stderr
@@ -101,7 +121,7 @@ def test_a_port_that_is_taken_is_named(team, vendors):
 def test_a_name_has_one_key_at_a_time_and_the_list_shows_no_key(team):
     first = team.add()
     assert "is in use" in team.keys("add", "ada", "--usd", 1).stderr
-    assert team.keys("revoke", "ada").exit_code == 0
+    assert team.keys("revoke", first).stdout == "Revoked ada.\n"
     second = team.keys("add", "ada", "--usd", 5, "--usd-per-month", 2).stdout.strip()
     listed = team.keys("list").stdout
     assert ("revoked" in listed, "$0.00 of $2.00  $0.00 of $5.00   in use" in listed) == (

@@ -74,6 +74,17 @@ def check_output(path: Path, flag: str, protected: Mapping[str, Path]) -> None:
         ) from None
 
 
+def check_export(path: Path, last_columns: Sequence[str], protected: Mapping[str, Path]) -> None:
+    """Raise unless `path` is new, empty, or an earlier export, which ends with those columns."""
+    check_output(path, "--export", protected)
+    if not (path.exists() and path.stat().st_size):
+        return
+    with contextlib.suppress(BadInput), read_table(path, last_columns, "utf-8-sig") as earlier:
+        if earlier.columns[-len(last_columns) :] == list(last_columns):
+            return
+    raise BadInput(f"--export {path} holds other data. Give another name, or delete it first.")
+
+
 def check_size(path: Path, flag: str, rows: int, columns: int) -> None:
     if is_workbook(path) and (rows > _XLSX_ROWS or columns > _XLSX_COLUMNS):
         raise BadInput(

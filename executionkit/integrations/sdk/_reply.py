@@ -8,10 +8,11 @@ from ...backends.http.sse import MAX_BODY_BYTES, Event, EventParser
 from ...backends.openai.decode import CUT
 from ...errors import LLMError, ProviderError
 from ...types import LLMResponse
-from ._apis import ChoicesDecoder
+from ._apis import EMBEDDINGS, ChoicesDecoder
 from ._request import SdkRequest
 
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r")
+_VECTOR = re.compile(rb'"embedding":\s*\[[^]]*]')
 
 
 class ReplyReader:
@@ -67,6 +68,8 @@ class ReplyReader:
 
     def _read_to(self, end: int, is_last: bool = False) -> None:
         block, self._read = bytes(self.body[self._read : end]), end
+        if self._asked.api is EMBEDDINGS:  # Only its usage is needed, and floats are slow to read.
+            block = _VECTOR.sub(b'"embedding":[]', block)
         events = self._parser.feed(block) + (self._parser.end() if is_last else [])
         are_added = [self._decode(event) for event in events]
         if not any(are_added):

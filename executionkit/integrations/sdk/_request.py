@@ -63,6 +63,8 @@ class SdkRequest:
         messages = [_as_message(each) for each in (*items, *as_list(said))]
         tools = [*(body.get("tools") or ()), *(body.get("functions") or ())]
         tools += [tool for each in messages for tool in each.get("tools") or ()]
+        if not all(isinstance(each, dict) for each in tools):
+            raise TypeError("each tool must be an object")
         left_out = {*_NOT_FIELDS, api.prompt, *api.limits}
         fields = {k: v for k, v in body.items() if k not in left_out and v is not None}
         fields |= {"api": api.path, "stream": self.is_streamed}  # A reply replays in its own form.

@@ -124,6 +124,12 @@ class Responder:
         self._relay = Relay(asked, self._context, post, self._pass_on if channel else None)
 
     async def run(self) -> httpx2.Response:
+        try:
+            return await self._answer()
+        finally:  # The relay is in cycles of references, and its bodies may be large.
+            self._relay.response = self._relay.reader = None
+
+    async def _answer(self) -> httpx2.Response:
         asked, relay = self._asked, self._relay
         try:
             async with relay.timer:
