@@ -148,6 +148,8 @@ def _read_side(path: Path, table: Table, names: list[str], hint: str) -> _Side:
         raise BadInput(f"In {path}, below its header: {error}") from None
     if len(table) and list(reasons.values()).count(HIDDEN) == len(table):
         raise BadInput(f"Every row of {path} is hidden. Clear its filter, or unhide them.")
+    if not texts:
+        say(f"{path} has no row with a value in {', '.join(names)}, so nothing can match.")
     return _Side(table, texts, reasons)
 
 

@@ -103,6 +103,14 @@ def test_hidden_rows_are_neither_sent_nor_matched(match, vendor):
     assert "1 row of right.xlsx cannot be a match" in done.stderr
 
 
+def test_a_file_with_nothing_to_match_on_is_named(match, vendor):
+    Path("right.csv").write_text("id,title\n1,\n")
+    assert ("right.csv has no row with a value in title" in match().stderr, vendor.requests) == (
+        True,
+        [],
+    )
+
+
 def test_a_failed_row_has_an_error_and_the_status_says_so(match):
     Path("left.csv").write_text(f"{LEFT}5,broken a\n")
     done = match()
