@@ -55,7 +55,12 @@ def refund_cancelled_calls(patch):
 
 def skip_the_reservation(patch):
     """Check settled spend and then send, as most libraries do."""
-    patch.setattr(reservations.Reservation, "_first_full_cap", reservations.Reservation._clamp)
+
+    def clamp_only(self):
+        self.max_tokens, self.clamped_by = reservations.clamp(self._worst, self.caps)
+        self._need = self._worst.at(self.max_tokens)
+
+    patch.setattr(reservations.Reservation, "_first_full_cap", clamp_only)
 
 
 def serve_the_newest_first(patch):

@@ -68,7 +68,7 @@ class Gateway:
         vendor_errors: How many of the vendors' replies had each status of failure.
         requests: How many have come, with or without a key.
         refused: How many of those it has ended with an error of its own.
-        first_refusal: The message of the first of those, or of the first for want of budget.
+        first_refusal: The first of those errors, or the first that was for want of budget.
     """
 
     def __init__(
@@ -154,8 +154,10 @@ class Gateway:
             if time.monotonic() - checked_at > _RECHECK_SECONDS:
                 try:
                     await self._scope_of(request)
-                except (Refused, LedgerError):
+                except Refused:
                     raise _NotSent(*_WRONG_KEY) from None
+                except LedgerError as error:
+                    raise _NotSent(503, "ledger_failed", str(error)) from None
             exchange.is_posted = True
             return await upstream.send(ready)
 

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import logging
+import re
 import urllib.error
 import urllib.request
 
@@ -13,6 +14,7 @@ from executionkit import Budget, TokenUsage
 from scripts.vendors import Disconnect, Failure
 from tests import loopback
 from tests.gateway.conftest import CHAT, REQUESTS, VENDOR_KEY, point_at
+from tests.services import free_port
 
 CHAT_PATH = REQUESTS["chat"][0]
 
@@ -333,3 +335,17 @@ async def test_a_model_with_no_price_and_a_vendor_with_no_key_are_named(
         assert "with --price IN,OUT." in (await client.post(CHAT_PATH, json=CHAT)).text
         assert "ANTHROPIC_API_KEY" in (await client.post("/anthropic/v1/messages", json=CHAT)).text
     assert not vendors.requests
+
+
+@pytest.mark.slow
+async def test_the_given_price_never_replaces_a_known_one(team, serve, monkeypatch):
+    """Neither request fits its cap. If one were sent, it would go to a closed port on loopback."""
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("OPENAI_API_KEY", VENDOR_KEY)
+    key, needs = team.add(usd="0.0000001"), []
+    serve()
+    async with team.client(key) as client:
+        for model in "gpt-4o-mini", "no-such-model":
+            reply = await client.post(CHAT_PATH, json=CHAT | {"model": model})
+            needs.append(float(re.search(r"may need \$([\d.]+)", reply.text)[1]))
+    assert needs[0] < needs[1] / 10

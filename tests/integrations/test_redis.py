@@ -1034,7 +1034,7 @@ def test_settlements_are_delivered_before_a_process_or_its_forks_exit(url, name)
 
 
 async def test_exit_does_not_hang_on_a_redis_that_has_gone(name, monkeypatch, caplog):
-    monkeypatch.setattr(_background, "EXIT_SECONDS", 0.2)
+    monkeypatch.setattr("executionkit._store_thread.EXIT_SECONDS", 0.2)
     with redis_server() as server:
         task = await begin(Held(), RedisBudget(server.url, name, Budget()))
     await end(task)

@@ -13,6 +13,7 @@ import executionkit as ek
 from executionkit import Budget, BudgetExhaustedError, TokenUsage
 from scripts.simulation.plan import draw_plan
 from scripts.simulation.world import MEASURES, run_on_threads
+from scripts.vendors import OpenAIVendor
 from tests.ledger.conftest import TEN, begin, call, cents, end, model, until
 from tests.support import Held, reply
 
@@ -270,6 +271,26 @@ async def test_a_replayed_call_is_not_counted_again(ledger, tmp_path):
         with ek.Journal(tmp_path / "job") as journal, ek.scope(journal=journal):
             await call(ledger.budget("ada", day=Budget(usd=0.2)))
     assert await cents(ledger) == (20, 0)
+
+
+async def test_a_shared_budget_of_ones_own_can_wrap_it(ledger):
+    cap = ledger.budget("ada", day=TWO_CALLS)
+
+    class Wrapped:
+        name, budget, remaining, reserve = cap.name, cap.budget, cap.remaining, cap.reserve
+
+    for _ in range(2):
+        await call(Wrapped(), tags={"feature": "chat"})
+    await refusal(Wrapped())
+    assert await cents(ledger, ["feature"]) == {("chat",): (40, 0)}
+
+
+async def test_a_vendor_batch_refuses_one_name_in_two_ledgers(ledger, tmp_path):
+    with OpenAIVendor() as vendor, ek.scope(ledger.budget("ada", total=Budget())):
+        other = ek.Ledger(tmp_path / "other.db").budget("ada", total=Budget())
+        with pytest.raises(ValueError, match="Give them different names"):
+            await call(other, ek.BatchedProvider(ek.Provider(vendor.url, "small", "key")))
+    assert not vendor.requests
 
 
 async def test_a_copy_of_a_budget_is_the_same_budget(ledger):

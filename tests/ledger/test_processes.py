@@ -218,3 +218,18 @@ def test_an_open_vendor_batch_stays_held_through_kills_and_ends_at_its_true_cost
     usage = ek.run_sync(cap.read_usage())
     assert (usage.usd, usage.llm_calls, usage.unconfirmed) == (vendor.usd, 20, None)
     assert ek.run_sync(cap.read_reserved()) == TokenUsage()
+
+
+def test_a_vendor_batch_that_nobody_collects_becomes_unconfirmed_until_it_is(tmp_path, set_clock):
+    path, journal = tmp_path / "spend.db", tmp_path / "run.journal"
+    cap = ek.Ledger(path).budget(str(journal), total=Budget())
+    with OpenAIVendor(lambda body: "a") as vendor:
+        vendor.api = "chat"
+        run_job(vendor, journal, "5", path, "ledger", stop_at=KILLS[2])
+        set_clock(datetime.fromtimestamp(time.time() + 49 * 3600).isoformat())
+        assert ek.run_sync(cap.read_usage()).unconfirmed.usd > 0
+        set_clock(datetime.fromtimestamp(time.time() - 49 * 3600).isoformat())
+        run_job(vendor, journal, "5", path, "ledger")
+    usage = ek.run_sync(cap.read_usage())
+    assert (usage.usd, usage.llm_calls, usage.unconfirmed) == (vendor.usd, 20, None)
+    assert ek.run_sync(cents(ek.Ledger(path))) == (vendor.usd * 100, 0)

@@ -14,7 +14,7 @@ import pytest
 import executionkit as ek
 from executionkit import Budget, LedgerError, TokenUsage
 from executionkit.ledger import _queue, _redis
-from tests.ledger.conftest import TEN, begin, call, cents, end, model
+from tests.ledger.conftest import TEN, begin, call, cents, end, model, until
 from tests.services import redis_server
 from tests.support import Held, posix, reply
 
@@ -126,6 +126,16 @@ async def test_the_file_is_private_and_holds_no_prompt(file):
     for each in file.parent.iterdir():
         assert each.stat().st_mode & 0o077 == 0
         assert b"secret" not in await asyncio.to_thread(subprocess.check_output, ["cat", each])
+
+
+async def test_an_idle_ledger_is_one_whole_file_and_opens_again(file, monkeypatch):
+    monkeypatch.setattr(_queue, "_IDLE_SECONDS", 0.01)
+    await call(cap := budget_in(file))
+    assert (await cap.read_usage()).llm_calls == 1
+    await until(lambda: not Path(f"{file}-wal").exists())
+    assert await cents(ek.Ledger(shutil.copy(file, file.with_name("copy.db")))) == (20, 0)
+    await call(cap)
+    assert (await cap.read_usage()).llm_calls == 2
 
 
 def lose_everything(path):
