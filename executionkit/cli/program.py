@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-import queue
+import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -36,19 +37,21 @@ class Program(contextlib.ExitStack):
     _process: subprocess.Popen[bytes]
 
     def __enter__(self) -> Self:
-        self._signals = queue.SimpleQueue[int]()
         numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
         # One that is ignored, as under nohup, stays so for the program.
         self._numbers = [each for each in numbers if signal.getsignal(each) != signal.SIG_IGN]
         for each in self._numbers:
-            before = signal.signal(each, lambda number, _: self._signals.put(number))
-            self.callback(signal.signal, each, before)
+            self.callback(signal.signal, each, signal.signal(each, lambda *_: None))
         return self
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         if os.name != "posix":  # There, the console signals every process.
             self._process = subprocess.Popen(command, env=environment)
             return
+        # A handler in Python would not run if its signal came just before a wait began.
+        signals, written = (self.enter_context(each) for each in socket.socketpair())
+        written.setblocking(False)
+        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(written.fileno()))
         words = [sys.executable, "-I", "-S", "-c", _WITNESS, *map(str, map(int, self._numbers))]
         pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
         witness = self.enter_context(subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=quiet))
@@ -56,9 +59,11 @@ class Program(contextlib.ExitStack):
         os.read(reports := witness.stdout.fileno(), 1)
         os.set_blocking(reports, False)
         self._process = subprocess.Popen(command, env=environment, close_fds=False)
-        (thread := threading.Thread(target=self._pass_on, args=[reports], daemon=True)).start()
+        (
+            thread := threading.Thread(target=self._pass_on, args=[signals, reports], daemon=True)
+        ).start()
         self.callback(thread.join)
-        self.callback(self._signals.put, 0)
+        self.callback(written.shutdown, socket.SHUT_WR)
 
     def wait(self) -> int:
         """Its status, or minus the number of the signal that ended it."""
@@ -74,21 +79,17 @@ class Program(contextlib.ExitStack):
                 self._send(signal.SIGCONT, is_for_group=False)
         return self._process.wait()
 
-    def _pass_on(self, reports: int) -> None:
+    def _pass_on(self, signals: socket.socket, reports: int) -> None:
         witnessed = bytearray()
-        while True:
-            numbers = [self._signals.get()]
-            numbers += [self._signals.get() for _ in range(self._signals.qsize())]
-            if 0 in numbers:
-                return
+        while numbers := signals.recv(4096):
             time.sleep(_WITNESS_SECONDS)
             with contextlib.suppress(BlockingIOError):
                 witnessed += os.read(reports, 4096)
-            for number in numbers:
+            for number in filter(self._numbers.__contains__, numbers):
                 if is_for_group := number in witnessed:
                     witnessed.remove(number)
                 self._send(number, is_for_group=is_for_group)
-            if self._signals.empty():
+            if not select.select([signals], [], [], 0)[0]:
                 witnessed.clear()
 
     def _send(self, number: int, *, is_for_group: bool) -> None:

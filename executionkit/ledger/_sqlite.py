@@ -157,7 +157,7 @@ class SqliteStore:
             )
 
     def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(db.close)
             db.execute("PRAGMA trusted_schema = OFF")
@@ -194,8 +194,10 @@ class SqliteStore:
             cause = "is a folder. Name a file, such as spend.db."
         elif isinstance(error, OSError) or code.startswith("SQLITE_CANTOPEN"):
             cause = f"cannot be opened ({reason}). Check that its folder exists and can be written."
-        else:
+        elif isinstance(error, sqlite3.DatabaseError | ValueError | TypeError | LookupError):
             cause = f"is damaged ({reason}). Restore a copy, or name another ledger."
+        else:
+            cause = f"could not be used, because of {error!r}."
         message = f"{self.title} {cause} No call is sent without it."
         return LedgerError(message), isinstance(error, Busy)
 

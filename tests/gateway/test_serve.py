@@ -73,7 +73,7 @@ async def test_200_clients_never_take_the_bill_past_the_cap(team, vendors, has_f
 async def test_on_sigterm_the_calls_in_flight_finish_and_are_counted(team, vendors):
     has_come, finish = threading.Semaphore(0), threading.Event()
     vendors.set(
-        on_request=lambda _, phase: phase == "after" and (has_come.release(), finish.wait())
+        on_request=lambda _, phase: phase == "after" and (has_come.release(), finish.wait(60))
     )
     key = team.add()
     with process_of(team) as gateway:
@@ -82,7 +82,7 @@ async def test_on_sigterm_the_calls_in_flight_finish_and_are_counted(team, vendo
                 *(client.post(CHAT_PATH, json=CHAT | {"stream": e}) for e in (False, True))
             )
             for _ in range(2):
-                await asyncio.to_thread(has_come.acquire)
+                assert await asyncio.to_thread(has_come.acquire, timeout=60)
             gateway._process.send_signal(signal.SIGTERM)
             while team.is_ready():  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
