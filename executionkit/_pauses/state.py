@@ -301,11 +301,8 @@ class Use:
         context = CONTEXT.get()
         self._id, self._journal, self.is_spent = state_id, journal_in(context), False
         self._caller = context.place.path, context.place.names
-        self._user, self._budgets, self._token = (
-            _User(None, None),
-            context.budgets.shared,
-            secrets.token_hex(8),
-        )
+        self._user, self._budgets = _User(None, None), context.budgets.shared
+        self._token = secrets.token_hex(8)  # With no journal, a ledger knows this resume by it.
         if self._journal:
             self._user = _User((self._journal.store.path, *self._caller), self._journal.run)
 

@@ -112,10 +112,6 @@ def serve_keys(ledger: Ledger, host: str, port: int, price: Price | None) -> Non
     async def find_scope(secret: str) -> Scope | None:
         return scope_of(stored) if (stored := await keys.find(ledger, secret)) else None
 
-    async def deliver() -> None:
-        with contextlib.suppress(LedgerError):  # That is logged, and tried again at exit.
-            await ledger._sweep()
-
     gateway = _make_gateway(find_scope, price, port)
     from ..gateway.server import Server, allow_many_files, listen
 
@@ -127,7 +123,7 @@ def serve_keys(ledger: Ledger, host: str, port: int, price: Price | None) -> Non
             "--port or --host."
         ) from None
     allow_many_files()
-    server = Server(gateway, _SHUTDOWN_SECONDS, deliver)
+    server = Server(gateway, _SHUTDOWN_SECONDS)
     for number in signal.SIGINT, signal.SIGTERM:  # uvicorn raises the signal again once it ends.
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:

@@ -175,12 +175,12 @@ def shown_cell(record: Record, at: int, file: Path) -> object:
     return as_text(cell) if isinstance(cell, Decimal) else cell
 
 
-def column_for(flag: str, name: str, table: Table) -> int:
+def column_for(flag: str, name: str, table: Table, title: str = "the table", hint: str = "") -> int:
     """The position of the column that a flag names."""
     if (at := find_column(table.columns, name)) is None:
         near = difflib.get_close_matches(name, table.columns)
         advice = f"Did you mean {near[0]!r}?" if near else f"It has {table.columns!r:.400}."
-        raise BadInput(f"{flag} names the column {name!r}, which the table lacks. {advice}")
+        raise BadInput(f"{flag} names the column {name!r}, which {title} lacks. {advice}{hint}")
     return at
 
 

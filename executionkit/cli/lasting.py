@@ -1,7 +1,8 @@
 """The flags for caps that last from one run to the next, in a ledger."""
 
+from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import LedgerError
 from ..ledger.ledger import Ledger, LedgerBudget
@@ -10,6 +11,8 @@ from ..types import Budget
 from .options import flag, one, read_dollars, with_flags
 from .status import BadInput
 from .wording import describe_error, dollars
+
+T = TypeVar("T")
 
 LEDGER_FLAG = one(
     "--ledger", "FILE", "The ledger, or a redis:// URL. The default is in your data folder."
@@ -28,6 +31,13 @@ LASTING_FLAGS = with_flags(
         "Runs of one name share the daily and monthly caps. The default is: default",
     ),
 )
+
+
+def run_on_ledger(work: Awaitable[T]) -> T:
+    try:
+        return run_sync(work)
+    except (ValueError, LedgerError) as error:
+        raise BadInput(describe_error(error)) from None
 
 
 def open_ledger(given: str | None, *, must_exist: bool = False) -> Ledger:
@@ -63,15 +73,18 @@ def read_lasting_flags(given: dict[str, Any]) -> LedgerBudget | None:
         raise BadInput(describe_error(error)) from None
 
 
+async def describe_window(budget: LedgerBudget, kind: str) -> str:
+    """How much of one cap is used, with unconfirmed spend."""
+    usage = await budget.read_usage(kind)
+    used = (usage.usd or 0) + ((usage.unconfirmed and usage.unconfirmed.usd) or 0)
+    return f"{dollars(used)} of {dollars(budget._limits[kind].usd or 0)}"
+
+
 def describe_windows(budget: LedgerBudget) -> str | None:
-    """How much of each cap is used, with unconfirmed spend."""
-    parts = []
-    for kind, words in ("day", "today"), ("month", "this month"):
-        if (limit := budget._limits.get(kind)) and limit.usd is not None:
-            try:
-                usage = run_sync(budget.read_usage(kind))
-            except LedgerError as error:
-                return describe_error(error)
-            used = (usage.usd or 0) + ((usage.unconfirmed and usage.unconfirmed.usd) or 0)
-            parts.append(f"{dollars(used)} of {dollars(limit.usd)} {words}")
+    words = {"day": "today", "month": "this month"}
+    kinds = [each for each in words if each in budget._limits]
+    try:
+        parts = [f"{run_sync(describe_window(budget, each))} {words[each]}" for each in kinds]
+    except LedgerError as error:
+        return describe_error(error)
     return f'Budget "{budget.name}" has used {", and ".join(parts)}.' if parts else None

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ import click
 from ..errors import JournalError
 from ..tables._rows import free_names
 from ..tables.match._question import make_step, prompt_for
-from ..tables.match._result import lines_of, right_names, summarize
+from ..tables.match._result import Line, lines_of, right_names, summarize
 from ..tables.match._texts import Texts, read_on
 from ..tables.match.match_rows import check_search, new_matching
 from . import written
@@ -21,7 +20,7 @@ from .files import check_copy, check_size, read_table, write_table
 from .files.header import find_column
 from .files.table import HIDDEN, Output, Row, Table, Taken
 from .flags import ModelFlags
-from .job import shown_cell
+from .job import column_for, shown_cell
 from .process import StopRequest
 from .progress import RowProgress, printable, say
 from .status import BadInput, Status, Stopped
@@ -128,13 +127,8 @@ def _read_table(path: Path, wanted: list[str], encoding: str) -> Table:
 def _read_side(path: Path, table: Table, names: list[str], hint: str) -> _Side:
     if not table.columns:
         raise BadInput(f"{path} is empty. Check the step that made it.")
-    places, reasons = [], {}
-    for name in names:
-        if (at := find_column(table.columns, name)) is None:
-            near = " or ".join(map(repr, difflib.get_close_matches(name, table.columns)))
-            advice = f"Did you mean {near}?" if near else f"It has {table.columns!r:.400}."
-            raise BadInput(f"--on names the column {name!r}, which {path} lacks. {advice}{hint}")
-        places.append(at)
+    places = [column_for("--on", name, table, str(path), hint) for name in names]
+    reasons: dict[int, str] = {}
 
     def rows() -> Iterator[Sequence[object]]:
         for number, record in enumerate(table.records()):
@@ -177,8 +171,9 @@ class _MatchOutput:
             if not is_whole and path.exists() and (not done or done < before.get("done", 0)):
                 say(f"{path} was left as it is, since this run has fewer finished rows.")
                 return True
-            output = self._output(matching)
-            check_size(path, "--out", sum(1 for _ in lines_of(matching)), len(output.columns))
+            lines = list(lines_of(matching, self._left.reasons))
+            output = self._output(lines)
+            check_size(path, "--out", len(lines), len(output.columns))
             write_table(path, output)
             written.note_whole_file("match", path, done=done)
         except (OSError, BadInput, Stopped, JournalError) as error:
@@ -187,9 +182,9 @@ class _MatchOutput:
             return False
         return True
 
-    def _output(self, matching: "Matching") -> Output:
+    def _output(self, lines: Sequence[Line]) -> Output:
         left, right = self._left, self._right
-        matched = {each.match for each in lines_of(matching)}
+        matched = {each.match for each in lines}
         cells: dict[int | None, Row] = {}
         if right:
             cells = {at: row for at, row in enumerate(right.table) if at in matched}
@@ -197,20 +192,17 @@ class _MatchOutput:
 
         def rows() -> Iterator[Row]:
             inputs, at, row = iter(left.table), -1, Row()
-            for line in lines_of(matching, left.reasons):
+            for line in lines:
                 if line.at != at:
                     at, row = line.at, next(inputs)
                 match = cells[line.match] if right else [line.match]
                 yield [*row, *match, line.usd, line.error and in_flags(line.error)]
 
-        columns, needs_bom = (
-            [*self._own, *self._new],
-            any(e and e.table.needs_bom for e in (left, right)),
-        )
+        columns = [*self._own, *self._new]
+        needs_bom = any(each and each.table.needs_bom for each in (left, right))
         output = Output(columns, rows, len(self._own), self._original, self._new, needs_bom)
         if not right:
             return output
-        lines = list(lines_of(matching))
         own = Taken(0, left.table.original, [each.at for each in lines])
         other = Taken(len(left.table.columns), right.table.original, [e.match for e in lines])
         return dataclasses.replace(output, taken=[own, other])

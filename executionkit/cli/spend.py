@@ -12,10 +12,10 @@ from ..errors import LedgerError
 from ..ledger.ledger import Ledger
 from ..planning._evaluation import as_table
 from ..sync import run_sync
-from ..types import Budget
+from ..types import Budget, TokenUsage
 from .files import check_export, check_size, write_table
 from .files.table import Output
-from .lasting import open_ledger
+from .lasting import open_ledger, run_on_ledger
 from .progress import say
 from .status import BadInput, Stopped
 from .wording import amount, count, describe_error, dollars
@@ -30,7 +30,7 @@ def show_spend(
         _check_budget(ledger, filters["budget"])
     if export:
         check_export(export, AMOUNTS, {"the ledger": Path(ledger._address)})
-    rows, [total] = _report(ledger, names, filters), _report(ledger, [], filters)
+    rows, [total] = (run_on_ledger(ledger.report(each, **filters)) for each in (names, []))
     if export:
         _export(export, [*names, *AMOUNTS], rows)
     elif not rows:
@@ -54,21 +54,14 @@ def write_off_budget(path: str | None, name: str) -> None:
 
 
 def _check_budget(ledger: Ledger, name: str) -> None:
-    try:
-        usage = run_sync(ledger.budget(name, total=Budget()).read_usage())
-    except (ValueError, LedgerError) as error:
-        raise BadInput(describe_error(error)) from None
+    async def read() -> TokenUsage:  # Making the budget checks its name.
+        return await ledger.budget(name, total=Budget()).read_usage()
+
+    usage = run_on_ledger(read())
     if not usage.llm_calls:
         raise BadInput(
             f"{ledger._address} has no call under the name {name!r}. Check the ledger and the name."
         )
-
-
-def _report(ledger: Ledger, by: list[str], filters: dict[str, Any]) -> list[dict[str, Any]]:
-    try:
-        return run_sync(ledger.report(by, **filters))
-    except (ValueError, LedgerError) as error:
-        raise BadInput(describe_error(error)) from None
 
 
 def _describe(names: list[str], rows: Sequence[dict[str, Any]], total: dict[str, Any]) -> str:

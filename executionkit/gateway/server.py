@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import socket
-from collections.abc import Awaitable, Callable
 
 import uvicorn
 
@@ -36,15 +35,9 @@ class Server(uvicorn.Server):
 
     Args:
         most_seconds: After that long, it cancels them.
-        at_end: Awaited once they have ended.
     """
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        most_seconds: int,
-        at_end: Callable[[], Awaitable[None]] | None = None,
-    ) -> None:
+    def __init__(self, gateway: Gateway, most_seconds: int) -> None:
         # Its log may quote a request, and the terminal may belong to another program.
         logging.getLogger("uvicorn.error").disabled = True
         config = uvicorn.Config(
@@ -61,11 +54,9 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=most_seconds,
         )
         super().__init__(config)
-        self._gateway, self._at_end = gateway, at_end
+        self._gateway = gateway
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._gateway.stop()
         await super().shutdown(sockets)
         await self._gateway.close()
-        if self._at_end:
-            await self._at_end()

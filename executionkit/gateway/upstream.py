@@ -4,14 +4,14 @@ import os
 import re
 import socket
 from collections.abc import AsyncIterator, Iterable
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import aiohttp
 import httpx2
 import yarl
 
 from ..backends.base import MASK
-from ..backends.http.options import read_endpoints
+from ..backends.http.options import read_endpoints, read_url
 from ..backends.http.redaction import Secrets
 from ..backends.http.transport import IDLE_SECONDS
 from ..backends.registry import url_of
@@ -54,11 +54,16 @@ class Upstream:
         key = os.environ.get(f"{self._variable}_API_KEY", "").strip()
         token = os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip() * (name == "anthropic")
         self.is_set = bool(key or token or os.environ.get(f"{self._variable}_BASE_URL"))
-        self._url = urlsplit(url_of(name))
-        if "@" in self._url.netloc or not re.fullmatch(r"[!-~]*", key + token):
+        try:
+            self._url = read_url(url_of(name), [])
+        except ValueError as error:
+            message = str(error).replace("base_url", f"{self._variable}_BASE_URL")
+            key_advice = f"Put the key in {self._variable}_API_KEY."
+            raise ValueError(message.replace("Use api_key= or headers=.", key_advice)) from None
+        if not re.fullmatch(r"[!-~]*", key + token):
             raise ValueError(
-                f"{self._variable}_BASE_URL has a password, or the key has a space or a character "
-                f"that is not ASCII. Put only the key in {self._variable}_API_KEY."
+                "The key has a space, or a character that is not ASCII. Put only the key in "
+                f"{self._variable}_API_KEY."
             )
         if name == "openai":
             if "OPENAI_API_BASE" in os.environ and "OPENAI_BASE_URL" not in os.environ:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .._amounts import Charge, to_usd
 from ._records import Page, Records
-from ._totals import Totals, day_at, to_json
+from ._totals import Totals, budget_addresses, day_at, to_json
 
 # Runs a function in a transaction of its own.
 InTransaction = Callable[[Callable[[Records], Awaitable[Any]]], Awaitable[Any]]
@@ -68,7 +68,7 @@ async def _scan(group: str, prefix: str, cursor: str, records: Records) -> Page:
 
 
 async def _read_write_offs(names: set[str], records: Records) -> dict[str, int]:
-    addresses = {name: f"budgets\t{to_json(name)}" for name in names}
+    addresses = dict(zip(names, budget_addresses(names), strict=True))
     await records.load(addresses.values())
     texts = {name: records.get(each) for name, each in addresses.items()}
     return {name: Totals.from_json(text).write_offs if text else 0 for name, text in texts.items()}

@@ -28,14 +28,13 @@ from ..errors import BudgetExhaustedError
 from ..observability import logger
 from ..types import TokenUsage
 from ._records import Busy, Records, Store
-from ._totals import Alert, Terms
+from ._totals import Alert, Terms, budget_addresses
 from ._transaction import (
     MOST_PLACES,
     Ask,
     Hold,
     Memory,
     Transaction,
-    budget_addresses,
     hold_addresses,
 )
 
@@ -228,7 +227,7 @@ class LedgerQueue:
         await job.changed.wait()
         # So a script that ends with a report does not cut short the alert of an earlier call.
         alerts = [each for each in list(_ALERTS) if each.get_loop() is job.loop]
-        if alerts and asyncio.current_task() not in alerts:
+        if sweeps and alerts and asyncio.current_task() not in alerts:
             await asyncio.wait(alerts, timeout=_ALERT_WAIT_SECONDS)
         await job.result()
         return job.value
@@ -313,7 +312,7 @@ class LedgerQueue:
         if now >= self._sweep_at:
             self._settle_abandoned()
         self._freed.update(terms.name for each in updates for terms in each.terms)
-        lines, work = self._lines_to_ask(now), Transaction(Records(self._store), self.memory, 0)
+        lines, work = self._lines_to_ask(now), Transaction(Records(self._store), self.memory)
         in_doubt = [lease for line in lines for lease in line if lease.is_in_doubt]
         requests = [*updates, *jobs, *(each[0] for each in lines)]
         ids = [each.id for each in updates] + [each.id for each in in_doubt]

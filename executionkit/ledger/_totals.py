@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import secrets
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from typing import Any, NamedTuple, Self
 
@@ -65,6 +65,10 @@ def zone_named(name: str) -> tzinfo:
     import zoneinfo
 
     return zoneinfo.ZoneInfo(name)
+
+
+def budget_addresses(names: Iterable[str]) -> Iterator[str]:
+    return (f"budgets\t{to_json(name)}" for name in names)
 
 
 def day_at(moment: float, zone: str) -> str:

@@ -5,8 +5,7 @@ Whether a call fits is decided by the engine's `clamp` and `Cap`, as it is for a
 
 import json
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from json.encoder import encode_basestring_ascii as quoted
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from .._amounts import NOTHING, ONE_CALL, Charge, Spend
@@ -14,7 +13,7 @@ from ..engine.budget.reservations import Cap, clamp, deadlock_error
 from ..engine.budget.shared import Claim
 from . import _history
 from ._records import PAGE, Records
-from ._totals import Alert, Place, Terms, Totals, excess, to_json
+from ._totals import Alert, Place, Terms, Totals, budget_addresses, excess, to_json
 
 KEPT_SECONDS = 2 * 86_400  # A vendor batch's holds last this long with no process.
 MOST_PLACES = 8  # In a budget's line. Later calls are behind all of these, and need no place yet.
@@ -98,20 +97,17 @@ def hold_addresses(id: str) -> list[str]:
     return [f"{_HELD} {owner}\t{id}", f"{_KEPT} {owner}\t{id}", f"{_LAPSED}\t{id}"]
 
 
-def budget_addresses(names: Iterable[str]) -> Iterator[str]:
-    return (f"budgets\t{quoted(name)}" for name in names)
-
-
 class Transaction:
     """Call `settle`, `keep` and `sweep`, then `apply`, then any others, and last `commit`.
 
     Attributes:
+        now: Set it once other processes are kept out.
         zones: Those of the calls that ask, by budget. Other work leaves a budget's zone as it is.
         restored: The names of the budgets whose spend the store had lost.
     """
 
-    def __init__(self, records: Records, memory: Memory, now: float) -> None:
-        self.records, self._memory, self.now = records, memory, now
+    def __init__(self, records: Records, memory: Memory) -> None:
+        self.records, self._memory, self.now = records, memory, 0.0
         self.own_address = f"owners\t{memory.owner}"
         self.zones: dict[str, str] = {}
         self.restored: list[str] = []
@@ -261,11 +257,8 @@ class Transaction:
             totals = self.totals(terms)
             held = totals.held
             for key, place in totals.line.items():
-                held = (
-                    held.plus(place.need)
-                    if (place.since, key) < (since, ask.id) and since
-                    else held
-                )
+                if since and (place.since, key) < (since, ask.id):
+                    held = held.plus(place.need)
             caps += totals.caps(terms, held)
         if len(ask.terms) > 1:
             caps.sort(key=_seconds_to_reset, reverse=True)

@@ -264,8 +264,8 @@ class LedgerBudget(JointBudget):
     async def write_off(self) -> TokenUsage:
         """Forgive all of this budget's unconfirmed spend, and return the amount.
 
-        Call it once you have checked the vendor's bill. It also leaves this budget's history. Other
-        budgets that the same calls were under are not changed.
+        Call it once you have checked the vendor's bill. This budget's reports then leave that spend
+        out too. Other budgets that the same calls were under are not changed.
         """
 
         async def forgive(transaction: Transaction) -> Spend:

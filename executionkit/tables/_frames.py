@@ -1,6 +1,7 @@
 """Reading columns from a table in memory, and making a copy of it with new ones."""
 
 import datetime
+import functools
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
@@ -169,16 +170,17 @@ class _Narwhals:
         backend = self._frame.implementation
         if not (isinstance(into, _Narwhals) and into._frame.implementation is backend):
             return _picked(self.read(self.columns[column]), rows, name)
-        cells = self._to_take_from().get_column(self.columns[column]).to_native()
+        cells = self._to_take_from.get_column(self.columns[column]).to_native()
         places = nw.new_series("", rows, nw.Int64, backend=backend).to_native()
         taken = cells.take(places) if backend.is_pyarrow() else cells.gather(places)
         return NewColumn(name, None, nw.from_native(taken, series_only=True).alias(name))
 
     def with_columns(self, new: Sequence[NewColumn], rows: Sequence[int] | None) -> Any:
-        frame = self._frame if rows is None else self._to_take_from()[list(rows), :]
+        frame = self._frame if rows is None else self._to_take_from[list(rows), :]
         frame = frame.with_columns(*map(self._series, new))
         return (frame.lazy() if self._is_lazy else frame).to_native()
 
+    @functools.cached_property
     def _to_take_from(self) -> Any:
         import narwhals
 

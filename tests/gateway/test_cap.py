@@ -126,6 +126,7 @@ def test_the_program_has_no_vendors_key_and_a_run_with_no_request_says_so(
         (["--usd", "1", "no-such-program"], {}, 127, "no-such-program cannot be run"),
         (["--usd", "1", __file__], {}, 126, "cannot be run"),
         (["--usd", "1", "true"], {"OPENAI_BASE_URL": "localhost"}, 2, "must start with http"),
+        (["--usd", "1", "true"], {"OPENAI_BASE_URL": "http://a:secret@[::1]"}, 2, "or password"),
         (["--usd", "1", "true"], {"OPENAI_API_KEY": "a\nsecret"}, 2, "has a space"),
         (
             ["--usd", "1", "true"],

@@ -8,8 +8,9 @@ from .._shares import Share, shares_of
 NEXT = 90  # A row of the sample is shown this many more candidates.
 MOST_CANDIDATES = 1000  # For a row, in all its calls.
 WIDTHS = (2, 5, 10, 20, 50, 100, 200)
+TOO_MANY = 0.02  # If a larger share of the matches is missed, the search is widened.
 
-_TOO_MANY, _FEW_ENOUGH = 0.02, 0.005
+_FEW_ENOUGH = 0.005
 _MOST_FULL = 0.1  # Each such row takes another call.
 _LEAST_SAMPLE = 10
 _MANY = 5  # The merged ranking has some far rows near its top, so not all need match.
@@ -45,7 +46,7 @@ def better_width(sample: Sequence[Ranks], width: int, *, counts_full_rows: bool)
         full = sum(end > width for end in reaches) * counts_full_rows
         return missed <= most_missed * sum(map(len, sample)) and full <= _MOST_FULL * len(sample)
 
-    if is_enough(width, _TOO_MANY) or not (wider := [each for each in WIDTHS if each > width]):
+    if is_enough(width, TOO_MANY) or not (wider := [each for each in WIDTHS if each > width]):
         return width
     return next((each for each in wider if is_enough(each, _FEW_ENOUGH)), wider[-1])
 

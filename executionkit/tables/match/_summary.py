@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from ..._util.frozen import Frozen
 from ..._util.notebook import escaped, stacked_bar
 from .._shares import Share
-
-_TOO_MANY = 0.02
+from ._missed import TOO_MANY
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Summary(Frozen):
             f"Each row was shown its nearest {self.candidates:,}. A sample of {self.sampled:,} was "
             f"shown more, which puts the missed matches at {_in_words(self.missed)}."
         )
-        if self.missed.share > _TOO_MANY:
+        if self.missed.share > TOO_MANY:
             lines.append("To miss fewer, raise candidates, or match on columns that say more.")
         unseen = "That cannot see a match that looks nothing like its row"
         unseen += ", and a table this large is searched by its letters alone" * (
