@@ -169,8 +169,8 @@ class SqliteStore:
                 db.execute(f"CREATE TABLE IF NOT EXISTS records ({columns}) WITHOUT ROWID")
                 db.execute("COMMIT")
                 db.execute("PRAGMA journal_mode = WAL")
-            # A commit outlasts its process. Outlasting a power cut would take a wait for the disk.
-            db.execute("PRAGMA synchronous = NORMAL")
+            # Each commit waits for the disk, so that a power cut cannot undo the record of a call.
+            db.execute("PRAGMA synchronous = FULL")
             if not self._is_checked:
                 if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                     raise ValueError(verdict.splitlines()[-1])
