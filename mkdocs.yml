@@ -42,65 +42,59 @@ plugins:
             filters: ["!^_"]
 
 nav:
-  - Home: index.md
-  - Quick start: quickstart.md
-  - Providers: providers.md
-  - Model settings: settings.md
-  - Models and reasoning: models.md
-  - Images and documents: files.md
-  - Azure, Bedrock and Vertex: clouds.md
-  - Local model: local-model.md
+  - Start:
+      - index.md
+      - first-table.md
+      - first-cap.md
+      - basics.md
+  - Tables:
+      - labelling.md
+      - fewer-rows.md
+      - matching.md
+      - planning.md
+      - command.md
   - Patterns:
       - patterns/index.md
-      - complete: patterns/complete.md
-      - structured: patterns/structured.md
-      - consensus: patterns/consensus.md
-      - cascade: patterns/cascade.md
-      - best_of: patterns/best-of.md
-      - refine_loop: patterns/refine-loop.md
-      - react_loop: patterns/react-loop.md
-      - map_reduce: patterns/map-reduce.md
-      - batch: patterns/batch.md
-      - map_rows: patterns/map-rows.md
-      - pipe: patterns/pipe.md
-      - workflow: patterns/workflow.md
-      - embed: patterns/embed.md
-  - Answer keys: answer-keys.md
-  - Labelling a table: labelling.md
-  - Paying for fewer rows: fewer-rows.md
-  - Matching tables: matching.md
-  - The command: command.md
-  - Budgets: budgets.md
-  - Daily and monthly caps: ledger.md
-  - Capping any program: gateway.md
-  - Existing apps: sdks.md
-  - Planning a job: planning.md
-  - Prompt caching: caching.md
-  - Vendor batches: vendor-batches.md
-  - Resume: resume.md
-  - Streaming: streaming.md
-  - Assistants: assistants.md
-  - Approvals and guards: approvals.md
-  - Agents: agents.md
-  - Tracing: tracing.md
-  - Scaling: scaling.md
-  - Testing: testing.md
-  - Benchmarks: benchmarks.md
-  - API:
-      - api/index.md
-      - api/core.md
-      - api/answers.md
-      - api/planning.md
-      - api/agents.md
-      - api/integrations.md
-      - api/testing.md
-  - Architecture:
+      - patterns/structured.md
+      - patterns/consensus.md
+      - patterns/cascade.md
+      - patterns/judging.md
+      - patterns/map-reduce.md
+      - patterns/batch.md
+      - patterns/chains.md
+      - patterns/embed.md
+      - streaming.md
+      - testing.md
+  - Budgets:
+      - budgets.md
+      - ledger.md
+      - gateway.md
+      - sdks.md
+      - resume.md
+      - discounts.md
+      - scaling.md
+  - Assistants:
+      - tools.md
+      - assistants.md
+      - long-conversations.md
+      - approvals.md
+      - agents.md
+  - Reference:
+      - providers.md
+      - files.md
+      - tracing.md
+      - benchmarks.md
       - architecture.md
-      - adr/one-call-path.md
-      - adr/request.md
-      - adr/reservations.md
-      - adr/providers.md
-      - adr/streams.md
-      - adr/journal.md
-      - adr/sync.md
-      - adr/dependencies.md
+      - API:
+          - api/index.md
+          - api/kit.md
+          - api/engine.md
+          - api/providers.md
+          - api/tools.md
+          - api/values.md
+          - api/errors.md
+          - api/answers.md
+          - api/planning.md
+          - api/agents.md
+          - api/integrations.md
+          - api/testing.md

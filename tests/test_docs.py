@@ -26,16 +26,6 @@ BLOCK = re.compile(
     r"(?:\n?```text\n(?P<output>.*?)^```\n)?",
     re.DOTALL | re.MULTILINE,
 )
-# Providers are made and priced for real, but nothing leaves the process.
-STAND_IN_VENDOR = """
-import executionkit
-def reply(messages):
-    known = {"positive": "positive", "[row]": '{"matches": [1]}'}
-    return next((known[each] for each in known if each in str(messages)), "Billing")
-for kind in (executionkit.Provider, executionkit.AnthropicProvider):
-    mock = executionkit.MockProvider([reply])
-    kind.complete, kind.stream = mock.complete, mock.stream
-"""
 # The credential libraries give "token", and each endpoint takes nothing else.
 STAND_IN_CLOUD = """
 import functools, sys, unittest.mock
@@ -71,7 +61,7 @@ vendor = OpenAIVendor(lambda body: "At nine.").__enter__()
 os.environ.update(OPENAI_BASE_URL=vendor.url, OPENAI_API_KEY=vendor.api_key)
 sdk.metered_client = functools.partial(sdk.metered_client, price=executionkit.Price(1, 1))
 """
-STAND_INS = {None: "", "cloud": STAND_IN_CLOUD, "batches": STAND_IN_BATCHES, "sdk": STAND_IN_SDK}
+STAND_INS = {"local": "", "cloud": STAND_IN_CLOUD, "batches": STAND_IN_BATCHES, "sdk": STAND_IN_SDK}
 # A block that its stand-in does not cover ends before it looks up a vendor's address.
 LOOPBACK_ONLY = f"""
 import os, sys
@@ -134,7 +124,7 @@ def test_a_script_that_fails_is_noticed_and_leaves_nothing_behind(run, tmp_path)
 @pytest.mark.parametrize("block", list(blocks()))
 def test_a_block_runs_and_prints_what_its_page_says(block, run, tmp_path):
     code, needs = block["code"], block["needs"]
-    assert needs in ("vendor", "local", *STAND_INS, *SERVERS)
+    assert needs in (None, "vendor", *STAND_INS, *SERVERS)
     if needs == "local" and not importlib.util.find_spec("mistralrs"):
         pytest.skip("needs the local extra")
     (tmp_path / "receipt.png").write_bytes(files.picture())
@@ -145,7 +135,8 @@ def test_a_block_runs_and_prints_what_its_page_says(block, run, tmp_path):
             if address in code:
                 code = code.replace(address, stack.enter_context(start()).url)
         guard = "" if needs == "local" else LOOPBACK_ONLY  # The local model is downloaded.
-        program = guard + STAND_INS.get(needs, STAND_IN_VENDOR) + code
+        vendor = f"import tests.manual\ntests.manual.stand_in_for({code!r})\n"
+        program = guard + STAND_INS.get(needs, vendor) + code
         (tmp_path / "block.py").write_text(program, encoding="utf-8")
         printed = run("block.py", tmp_path)
     assert block["output"] in (None, printed), printed
