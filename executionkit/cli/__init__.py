@@ -36,7 +36,7 @@ _ROW_FLAGS = (
         "of the labels are those that the model would have given.",
         type=float,
     ),
-    flag("--confidence", "0.95", "How sure that guarantee is.", type=float, default=0.95),
+    flag("--confidence", "0.95", "How sure --agreement must be.", type=float, default=0.95),
     one("--known", "COLUMN", "A row with a value in this column keeps it, and is not asked."),
     one("--explode", "FIELD", "Give a row to each item of this list in --schema."),
 )
@@ -74,8 +74,8 @@ def run(**flags: Any) -> None:
 def quote(**flags: Any) -> None:
     """Say what a run will cost, from a pilot of 50 rows.
 
-    The pilot is paid for. With the same --out, a run then replays it at no cost. The file --out
-    itself is not written.
+    It also says which --usd the run needs. The pilot is paid for. With the same --out, a run then
+    replays the pilot at no cost. The file --out itself is not written.
     """
     with handling_signals_and_warnings():
         quote_job(read_flags(flags)[0])
@@ -104,13 +104,19 @@ def compare(expected: str, **flags: Any) -> None:
     flag(
         "--on",
         "COLUMN",
-        "A column that the model sees. Give it again for each other one. If its name differs in "
-        "RIGHT, write name=title.",
+        "A column that the model sees. Repeat the flag, or use commas, for up to 50 columns. If "
+        "the name differs in RIGHT, write name=title.",
         multiple=True,
         required=True,
     ),
     one("--question", "TEXT", f"What makes a match. The default is: {DEFAULT_QUESTION}"),
-    flag("--candidates", "N", "Show each row its nearest N, at least.", type=int, default=10),
+    flag(
+        "--candidates",
+        "N",
+        "The model sees at least this many candidates for each row. The default is 10.",
+        type=int,
+        default=10,
+    ),
     needs_out=True,
 )
 def match(
@@ -130,7 +136,13 @@ def match(
 
 @main.command()
 @click.argument("file", type=EXISTING_FILE)
-@click.option("--export", metavar="FILE", type=NEW_FILE, help="Write the replies as a table.")
+@click.option(
+    "--export",
+    metavar="FILE",
+    type=NEW_FILE,
+    help="Write each reply, with its model, tokens and dollars, as a table. A journal holds no "
+    "prompts. Only an earlier export is replaced.",
+)
 @click.option(
     "--write-off",
     is_flag=True,
@@ -165,14 +177,14 @@ def journal(file: Path, export: Path | None, write_off: bool, accept_host: str |
 @flag(
     "--by",
     "A,B",
-    "Any of budget, day, month, model and your tags.",
+    "Any of budget, day, month, model and your tags. The default is budget.",
     default=["budget"],
     multiple=True,
 )
 @one("--name", "NAME", "Count only the calls under this budget.")
 @one("--since", "DATE", "The first day, such as 2026-12-01.")
 @one("--until", "DATE", "The last day.")
-@one("--export", "FILE", "Write the report as a table.", type=NEW_FILE)
+@one("--export", "FILE", "Write a table. Only an earlier export is replaced.", type=NEW_FILE)
 @click.option(
     "--write-off",
     is_flag=True,

@@ -1,4 +1,10 @@
-"""What a person has changed in an output since a run wrote it."""
+"""What a person has changed in an output since a run wrote it.
+
+A correction changes only its own row, and not equal rows. Under `--explode`, a row has several
+lines. If one is changed, added or deleted, all the row's lines stay as the person left them. If
+whole rows are missing too, the file counts as filtered, and the missing lines come back. A note in
+an added column stays with its line, or gets a row of its own if that line is gone.
+"""
 
 import itertools
 import re

@@ -166,18 +166,25 @@ def job_flags(out_help: str, *own: Any, needs_out: bool = False) -> Decorator:
         out_help,
         click.argument("file", type=EXISTING_FILE),
         flag("--prompt", "TEMPLATE", "The question. {column} is a row's cell.", **several),
-        flag("--prompt-file", "FILE", "Read the question from a file.", **text_file, **several),
+        flag("--prompt-file", "FILE", "A UTF-8 file with the question.", **text_file, **several),
         one("--labels", "A,B", "The answers to choose from.", type=_labels),
         one(
             "--labels-file",
             "FILE",
-            "One label a line, or a table of labels and their descriptions.",
+            "One label a line, or a table whose first two columns are the label and its "
+            "description. A JSON file may hold a list, or an object of descriptions.",
             **text_file,
         ),
         one("--schema", "FILE", "A JSON Schema. Each field gets a column.", **text_file),
         *own,
         flag("--sample", "N", "Take only N random rows.", type=_count),
-        flag("--votes", "N", "Vote over up to N samples for each row.", type=_count, default=1),
+        flag(
+            "--votes",
+            "N",
+            "Vote over up to N samples for each row. The default is one call, at temperature 0.",
+            type=_count,
+            default=1,
+        ),
         needs_out=needs_out,
     )
 
@@ -190,7 +197,8 @@ def model_flags(out_help: str, *own: Any, needs_out: bool) -> Decorator:
         flag(
             "--model",
             "VENDOR:MODEL",
-            "Such as openai:gpt-6-luna, or local.",
+            "Such as openai:gpt-6-luna, or local. The key is read from the vendor's environment "
+            "variable, such as OPENAI_API_KEY.",
             required=True,
             **several,
         ),
@@ -204,31 +212,42 @@ def model_flags(out_help: str, *own: Any, needs_out: bool) -> Decorator:
         flag(
             "--usd",
             "CAP",
-            "The most to spend, in all runs together. A paid model needs a cap.",
+            "The most to spend, in all runs that share the journal. A paid model needs a cap.",
             type=read_dollars,
         ),
         LASTING_FLAGS,
-        flag("--seed", "N", "Decides which rows are drawn.", type=click.IntRange(0), default=0),
+        flag(
+            "--seed",
+            "N",
+            "Decides which rows are drawn. The default is 0.",
+            type=click.IntRange(0),
+            default=0,
+        ),
         one("--system", "TEXT", "The system prompt."),
-        one("--system-file", "FILE", "Read the system prompt from a file.", **text_file),
-        flag("--max-tokens", "N", "The longest reply, in tokens.", type=_count),
+        one("--system-file", "FILE", "A UTF-8 file with the system prompt.", **text_file),
+        flag("--max-tokens", "N", "The most tokens in a reply. A cut reply fails.", type=_count),
         click.option(
             "--vendor-batch",
             is_flag=True,
             help="Use OpenAI's or Anthropic's batch API, which takes up to a day. `quote` says "
-            "whether that costs less.",
+            "whether that costs less. Set --max-tokens too, so that the cap has room for many rows "
+            "at once.",
         ),
         flag("--base-url", "URL", "The server, if it is not the vendor's usual one.", **several),
         flag(
             "--price",
             "IN,OUT",
-            "Dollars for a million tokens, if not known. A third figure is for cached input.",
+            "Dollars for a million tokens. The rates for cached input and for cache writes may "
+            "follow, as in 3,15,0.3. With --vendor-batch, give the batch rates.",
             type=read_price,
             **several,
         ),
         flag("--encoding", "NAME", "The encoding of FILE.", default="utf-8-sig", show_default=True),
         click.option(
-            "--overwrite", is_flag=True, help="Replace --out even if it is not an earlier output."
+            "--overwrite",
+            is_flag=True,
+            help="Replace --out even if it is not an earlier output beside its journal, or has "
+            "edits that cannot be kept.",
         ),
     ]
 

@@ -15,12 +15,14 @@ from .wording import describe_error, dollars
 T = TypeVar("T")
 
 LEDGER_FLAG = one(
-    "--ledger", "FILE", "The ledger, or a redis:// URL. The default is in your data folder."
+    "--ledger",
+    "FILE",
+    "The ledger, or a redis:// URL. The default is executionkit/spend.db in your data folder.",
 )
 LIMIT_FLAGS = with_flags(
     flag("--usd-per-day", "CAP", "The most to spend in a day.", type=read_dollars),
     flag("--usd-per-month", "CAP", "The most to spend in a month.", type=read_dollars),
-    one("--timezone", "ZONE", "Where those begin, such as Europe/Paris. The default is UTC."),
+    one("--timezone", "ZONE", "Where a day begins, such as Europe/Paris. The default is UTC."),
     LEDGER_FLAG,
 )
 LASTING_FLAGS = with_flags(
@@ -28,7 +30,8 @@ LASTING_FLAGS = with_flags(
     one(
         "--name",
         "NAME",
-        "Runs of one name share the daily and monthly caps. The default is: default",
+        "Runs with the same ledger and name share the daily and monthly caps. The default is: "
+        "default",
     ),
 )
 

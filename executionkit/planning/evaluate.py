@@ -56,7 +56,10 @@ async def evaluate(
 
     Returns:
         A mapping from each name to its report, which has `accuracy`, `low`, `high`, `usd`, `usage`,
-            `items` and `wrong`. It prints as a table. Its metadata holds `termination_reason`.
+            `items` and `wrong`. `low` and `high` are a 95% Wilson interval. `usd` is for one item,
+            without the scorer's calls. Each item in `wrong` has `position`, `prompt`, `expected`,
+            `value`, `answer`, `score`, `error` and `cost`. The mapping prints as a table, and a
+            notebook also draws a chart. Its metadata holds `termination_reason`.
 
     Raises:
         ExecutionKitError: As from `batch`. `partial` holds the reports on the finished items.

@@ -160,6 +160,10 @@ async def quote(
     Give it the arguments that `map_rows` or `batch` will get. Under the job's journal, the pilot's
     calls then replay in the job, and are paid for once.
 
+    Cost is fitted to the prompts' lengths, with a t interval that is widened for skew. Replayed and
+    failed items count too, and the other items are projected at today's price. A shared system
+    prompt is expected to stay cached. Batch rates are taken to be half the live rates.
+
     Args:
         provider: Given to the step. For `cascade`, it is the list of providers.
         prompts: A table, or a sync or async iterable. A generator is used up.
@@ -173,9 +177,9 @@ async def quote(
         explode: For a table, as in `map_rows`.
         agreement: As in `map_rows`. The quote is still for every row, which is the most.
         pilot: How many items to run: the first, and others at random. With 0, nothing is sent, and
-            the quote only bounds each item's first request.
+            the quote adds up the worst case of each item's first request, so set `max_tokens`.
         seed: Decides which items are run.
-        item_id: As in `batch`.
+        item_id: As in `batch`. The job needs the same function to replay the pilot.
         progress: Show the pilot's progress bar.
         temperature: Given to the step if it takes it.
         **options: `system`, `max_tokens`, `settings`, `max_cost`, `retry` and `trace`.

@@ -46,17 +46,22 @@ async def tune_cascade(
     It needs no right answers. For each pilot item, it makes one strong call and three cheap ones,
     and five more if those leave a vote open. Under the job's journal, the job replays them.
 
+    It tests ever cheaper plans in a fixed order with a binomial test, and stops at the first plan
+    that fails. A failed item or an unreadable strong answer counts as a disagreement. If no plan
+    that passed is cheaper than the strong model, the plan uses only the strong model.
+
     Args:
         providers: The cheap model and the strong one. Both need a known price.
         prompts: The job's table or items, or others like them. They are read to their end.
         template: For a table, as in `map_rows`.
         labels: For a table, as in `map_rows`. Give `map_rows` the same ones with the plan.
-        key: Gives what answers must agree on, or `None` to abstain, as in `consensus`.
+        key: Gives what answers must agree on, or `None` to abstain, as in `consensus`. If a schema
+            has free text, give this function and `cascade` a key such as `json_field("team")`.
         schema: A type or a JSON Schema for every answer, as in `consensus`.
         agreement: The least share of answers that must match the strong model's.
         confidence: How sure that must be.
         pilot: How many items to take: the first, and others at random. A larger pilot can certify
-            a cheaper plan.
+            a cheaper plan. At the defaults, trying the cheap model on every item needs 59.
         seed: Decides which items are taken.
         item_id: As in `batch`.
         temperature: For every call.

@@ -50,21 +50,27 @@ async def map_rows(
     Args:
         provider: Takes the calls. For `cascade`, it is the list of providers.
         table: A pandas or Polars frame, an Arrow table or a list of dicts. Polars and Arrow need
-            the `tables` extra.
+            the `tables` extra. A Polars `LazyFrame` is collected, and is returned lazy.
         template: `{column}` stands for the row's cell, which may be an `Image` or a `Document`.
-            Any other brace is plain text.
-        step: Any `async (provider, prompt) -> PatternResult`, to answer each row's prompt.
+            A named pandas index counts as a column. A missing value is empty text, `3.0` is `3`,
+            and a list or a dict is JSON. Other braces are plain text, and doubling a brace does
+            not escape it. `system` is not filled in.
+        step: Any `async (provider, prompt) -> PatternResult`, to answer each row's prompt. It is
+            given `schema`, and the labels at the end of its prompt. If it takes a `key` and has
+            none, it gets a key that reads the labels or the schema.
         labels: The answers to choose from: text, numbers, bools or an enum. A dict gives each
-            label a description.
+            label a description. A reply that gives no label, or several, fails its row.
         schema: A type or a JSON Schema. Each field of an object gets a column, a computed one too.
             If the schema allows extra fields, the column `extra` holds them.
         votes: Above 1, the most samples to draw for a row. The vote stops once its winner is
-            clear. A tie fails the row, as do as many abstentions as the winner has votes.
+            clear. The row fails on a tie, or if the winner has no more votes than there are
+            abstentions. With a schema, free text and numbers such as `confidence` are not voted
+            on, unless the schema has no other field. List order matters.
         known: A column. A row with a value there keeps it as its answer, and is not asked.
         sample: Ask about this many random rows, and return only those. A larger sample has the
             rows of a smaller one.
         explode: A list in the schema. Each of its items gets a row, and each of an item's fields
-            a column. `usd` is on the first of those rows.
+            a column. `usd` is on the first of those rows. A row with an empty list stays.
         agreement: Ask the model about only the hard rows, and label the others with a local
             classifier. At least this share of the labels are then those that the model would have
             given. It needs `labels`, and the `learn` extra.
@@ -87,6 +93,10 @@ async def map_rows(
             `(share, low, high)`, which is a 95% interval for the whole table under `sample`, and
             allows for the classifier's errors under `agreement`. With `agreement`, `summary` says
             what was saved and what is guaranteed.
+
+            `usd` is what the row cost, even if it failed or was replayed. If equal rows shared a
+            call, the first row has the cost. Columns have nullable types. In Polars and Arrow,
+            nested values are JSON text, except for lists of text, numbers or bools.
 
     Raises:
         BudgetExhaustedError: The budget ran out. As with any error that stops the run, `partial`

@@ -5,6 +5,9 @@
 FOLDER holds `mean_output_tokens.json`: for each set, a list of each question's mean output tokens.
 Only output is priced and all prompts have one size, so nothing but the pilot tells what an item
 costs. docs/planning.md names the sources.
+
+For each set, it prints how often the interval held the bill, how often the bill was above it, its
+median width and the median error as shares of the bill, and how often a plain t interval held.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Finding a table's header, from the columns that are wanted of it."""
+"""Finding a table's header, from the columns that are wanted of it.
+
+Titles above the header, empty rows, and columns with no name and no values are left out. A column
+with no name becomes `column_3`, and a repeated name becomes `note_2`.
+"""
 
 import re
 import unicodedata

@@ -1,4 +1,8 @@
-"""The steps of a run: a first sample, training, an audit, and the cut."""
+"""The steps of a run: a first sample, training, an audit, and the cut.
+
+The first sample is about 3 * sqrt(N) of the N rows. Known, corrected, empty and failed rows do not
+count as wrong labels. A guess never replaces an answer of the model's.
+"""
 
 import hashlib
 import math

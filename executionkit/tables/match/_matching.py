@@ -1,4 +1,10 @@
-"""One run of a matching: which candidates each row is shown, and what came of it."""
+"""One run of a matching: which candidates each row is shown, and what came of it.
+
+A random sample is shown 90 more candidates, which decides how many every row gets, up to 200. A
+row with five or more matches among ten gets more, up to 1,000. If all its candidates match, it is
+also shown ten far rows, and it fails if those match too. If at most 5% of the rows have no match,
+those rows are shown the next 90.
+"""
 
 import asyncio
 import bisect
