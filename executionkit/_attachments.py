@@ -107,8 +107,12 @@ class Attachment:
 class Image(Attachment):
     """A PNG, JPEG, GIF or WebP picture. Put it in a list with text, in place of a prompt.
 
+    In a tool's result or a step's value, the text `[attachment 1]` marks where the first file
+    stood. A Pillow image, or a file's bytes, is attached there too.
+
     Args:
-        source: A path, the file's bytes, or an http(s) URL, which the vendor fetches.
+        source: A path, the file's bytes, a `data:` URL, or an http(s) URL, which the vendor
+            fetches. A path is read again each time that the prompt is used.
         detail: How closely an OpenAI model looks. `"low"` is the cheapest.
 
     Raises:
@@ -142,8 +146,10 @@ class Image(Attachment):
 class Document(Attachment):
     """A PDF. Put it in a list with text, in place of a prompt.
 
+    A journal identifies the PDF by its content and its file name.
+
     Args:
-        source: A path, the file's bytes, or an http(s) URL, which the vendor fetches.
+        source: As for `Image`.
 
     Raises:
         OSError: The file cannot be opened.

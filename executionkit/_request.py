@@ -33,15 +33,18 @@ def refuse_reserved(names: Iterable[str], where: str) -> None:
 class ModelSettings(Frozen):
     """How a model should answer. Pass it as `settings` to a pattern, a scope, a Kit or an Agent.
 
-    Settings merge field by field, and the innermost wins. `None` leaves a field as it is.
+    Settings merge field by field, and the innermost wins. `None` leaves a field as it is. A judge
+    never inherits `stop` or `tool_choice`.
 
     Attributes:
         top_p: The share of probability to sample from, from 0 to 1.
         stop: A text that ends the reply, or a list of them. An empty list clears an outer one.
-        seed: Asks for repeatable sampling.
-        reasoning: How much the model should think, such as `"none"`, `"low"` or `"high"`.
+        seed: Asks for repeatable sampling. Where a pattern draws several samples, sample n gets
+            `seed + n`.
+        reasoning: How much the model should think, such as `"none"`, `"low"` or `"high"`. Up to
+            Claude 4.5, it becomes a thinking budget of 1,024 to 16,384 tokens.
         tool_choice: `"auto"`, `"none"`, `"required"`, or the name of the tool to call. It applies
-            only to calls that have tools.
+            only to calls that have tools. `react_loop` forces a call only in its first round.
         logprobs: `True` asks for each token's log probability. A number also asks for that many
             alternatives.
         cache: `True` has the vendor cache every prompt, and `False` none. By default, a prompt is

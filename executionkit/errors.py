@@ -84,7 +84,11 @@ class ProviderError(LLMError):
 
 
 class PermanentError(LLMError):
-    """The vendor rejected the request, and sending it again cannot help."""
+    """The request failed, and sending it again cannot help.
+
+    The causes include most 4xx statuses, an account with no credit, a spent daily quota, a
+    redirect and an untrusted certificate.
+    """
 
 
 class ContextLengthError(PermanentError):

@@ -21,6 +21,9 @@ class LLMProvider(Protocol):
     `rate_limit`, `default_max_tokens`, `count_tokens(messages, tools)`, and `supports_schema`,
     which says that an OpenAI-style `response_format` may be passed. `ModelSettings` arrive in
     `kwargs`, under OpenAI's names.
+
+    If your provider wraps a built-in one, also copy its `profile` and `default_max_tokens`.
+    Otherwise the output limit is 4,096, and OpenRouter is not told the highest price to accept.
     """
 
     async def complete(

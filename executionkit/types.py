@@ -34,10 +34,16 @@ _EXACT = decimal.Context(prec=60)
 
 
 class VotingStrategy(StrEnum):
-    """How a vote is won: by the commonest answer, or only if every sample gives the same one."""
+    """How a vote is won."""
 
     MAJORITY = "majority"
+    """The commonest answer wins, even with fewer than half of the votes, such as two of five.
+
+    It needs more votes than any other answer, and more than there are abstentions. To require a
+    share of the votes, give `min_agreement`.
+    """
     UNANIMOUS = "unanimous"
+    """Every sample must give the same answer."""
 
 
 class TerminationReason(StrEnum):

@@ -50,7 +50,9 @@ _ALIASES = {"google": "gemini", "llama.cpp": "llamacpp", "llama-cpp": "llamacpp"
 def get_provider(name: str, **options: Any) -> StreamingProvider:
     """Make a provider from a name such as `"openai:gpt-6-luna"` or `"ollama:llama3.2:3b"`.
 
-    The key comes from the vendor's usual environment variable. Nothing is sent.
+    The key comes from the vendor's usual environment variable. Nothing is sent. Servers on your
+    machine read `OLLAMA_BASE_URL`, `VLLM_BASE_URL` or `LLAMA_BASE_URL` if it is set, and an
+    optional key such as `OLLAMA_API_KEY`.
 
     Args:
         name: `"vendor:model"`. The vendors are `openai`, `anthropic`, `azure` (whose model is a

@@ -2,6 +2,27 @@
 
 The names are those of the GenAI semantic conventions, version 0.1.0. What the conventions have no
 name for, such as dollars, is under `executionkit.`.
+
+Spans:
+
+- `invoke_workflow {pattern}`, `invoke_agent {agent}` and `execute_tool {tool}`.
+- `chat {model}` or `embeddings {model}`, for an attempt that was sent. Only these spans have
+  `gen_ai.usage.*`, so a sum counts each token once. Patterns and agents have their totals in
+  `executionkit.cost.*`.
+- `not_sent {model}` for an attempt that was refused or cancelled first, and `replay {model}` for a
+  reply from a journal. These add to no metric.
+
+`budget_wait` and `budget_overrun` are events on the attempt's span, and `retry` on its parent.
+
+Metrics:
+
+- `gen_ai.invoke_workflow.duration`, `gen_ai.invoke_agent.duration`, `gen_ai.execute_tool.duration`
+  and `gen_ai.client.inference.duration`. The last omits the wait before sending.
+- Counters `gen_ai.client.inference.usage.input_tokens`, `.output_tokens` and
+  `.cache_read.input_tokens`.
+- Histograms `gen_ai.client.inference.operation.input_tokens` and `.output_tokens`.
+- The counter `executionkit.cost.usd`, split by `executionkit.confirmed`. Calls with no known price
+  add nothing.
 """
 
 import asyncio
@@ -83,7 +104,7 @@ class OpenTelemetry:
         tracer_provider: `None` means the global one.
         meter_provider: `None` means the global one.
         include_content: Also record prompts, replies, tool arguments and results, and error
-            messages.
+            messages. Images and files are never exported.
     """
 
     def __init__(

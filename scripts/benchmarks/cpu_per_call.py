@@ -1,6 +1,9 @@
 """Client CPU time for one call, beside other clients, against a server that answers at once.
 
 Run `python -m scripts.benchmarks.cpu_per_call`. It exits with 1 if a target is missed.
+
+The server has no TLS. Each run is a fresh process that opens its connections and then times 4,096
+calls. The table has the median of five interleaved runs. Ratios vary by about a fifth.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """A batch under a small cap, at default settings and with a hand-set `max_tokens`.
 
 Run `python -m scripts.benchmarks.default_limits`. It exits with 1 if a target is missed.
+
+1,000 rows run under a cap of $0.25, at $2.50 and $10 a million tokens. A reply takes half a second
+and has 15 tokens. In a second case three replies have 1,000 tokens, which the hand-set limit cuts.
 """
 
 import asyncio

@@ -1,6 +1,9 @@
 """How CPU and memory grow with ten times the work: waiters on a budget, and items in a batch.
 
 Run `python -m scripts.benchmarks.growth waiters`, or `... batch`. It exits with 1 on a miss.
+
+Each run is a fresh process. The waiters' figures are means of interleaved runs, and each batch runs
+once. With many waiters, the garbage collector's work grows faster than their number.
 """
 
 from __future__ import annotations

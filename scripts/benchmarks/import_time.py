@@ -1,6 +1,8 @@
 """The time that `import executionkit` takes in a fresh interpreter, beside `import asyncio`.
 
 Run `python -m scripts.benchmarks.import_time`. It exits with 1 if the ratio is over the limit.
+
+The figure is the median of 21 runs, with bytecode cached.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """The CPU that a journal adds to each item of a batch, as a share of an OpenAI SDK call's.
 
 Run `python -m scripts.benchmarks.journal_cpu`. It exits with 1 if the target is missed.
+
+The figure is the median of five batches of 4,096 items, with 32 in flight.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """How costs grow with linked items, a long history and many tools.
 
 Run `python -m scripts.benchmarks.large_inputs`.
+
+Each measure is taken once, in one process.
 """
 
 import asyncio

@@ -1,6 +1,9 @@
 """How the HTML report's load and interactions slow down as a run grows, in headless Chromium.
 
 Run `python -m scripts.benchmarks.report_page`. It needs playwright, and `chromium` on PATH.
+
+The run is a batch of five-sample votes on `MockProvider`, with content recorded. Each browser
+figure is the median of five fresh pages with no GPU, and lasts until the next frame is painted.
 """
 
 from __future__ import annotations

@@ -6,6 +6,10 @@ FOLDER holds `gsm8k_gpt4omini.jsonl`, in the format that `votes.py` reads. Its q
 fill the job, each time with its recorded answers in a new order.
 Each pilot gives its own plan, so the table has their mean and their range.
 The prices, the lengths and the cache are modelled, by a stand-in for Anthropic on loopback.
+
+The cheap model costs $0.20 and $1 a million tokens, and the strong model $3 and $15. A call has a
+shared system prompt of 2,000 tokens, a question of 60 and a reply of 150. A vendor batch is at half
+price, and four in five of its requests find the cache.
 """
 
 import argparse

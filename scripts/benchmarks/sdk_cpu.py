@@ -1,6 +1,10 @@
 """The CPU time that metering adds to a call of OpenAI's SDK, against a server that answers at once.
 
 Run `python -m scripts.benchmarks.sdk_cpu`. It exits with 1 if the target is missed.
+
+Rounds of 256 calls alternate between a plain client and a metered client, and the table has the
+median of 11 pairs. Streams are not measured. The sync client also pays to pass each call to another
+thread. On other machines the ratios can be 1.7 times as high.
 """
 
 import asyncio

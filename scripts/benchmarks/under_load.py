@@ -1,6 +1,9 @@
 """A burst against a rate limit, and a burst against a token cap, beside other clients.
 
 Run `python -m scripts.benchmarks.under_load`. It exits with 1 if a target is missed.
+
+The rate-limited server allows a burst of 50, and answers other requests with `Retry-After: 1`.
+Under the cap, all of Pydantic AI's runs share one `RunUsage`.
 """
 
 from __future__ import annotations

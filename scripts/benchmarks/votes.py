@@ -5,6 +5,10 @@
 FOLDER holds one JSON Lines file for each set in `SETS`; missing sets are left out. A line is
 `{"gold": ..., "samples": [...], "strong": ...}`: the right answer, each sample's answer (`null`
 if it had none), and optionally a stronger model's. docs/benchmarks.md names the sources.
+
+Each figure is the mean over seeded shuffles of each question's samples. The answers are already
+extracted, at most 80 a question, so this measures the voting rules and not the answer keys. A tie
+counts as its first answer.
 """
 
 from __future__ import annotations

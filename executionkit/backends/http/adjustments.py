@@ -1,4 +1,8 @@
-"""What a server has rejected, so that the next request leaves it out or renames it."""
+"""What a server has rejected, so that the next request leaves it out or renames it.
+
+`backends.rules` and `_OPTIONAL` list the changes. A vendor may also refuse its own reasoning once
+the history before it has changed. That reasoning is then dropped, at the cost of one more call.
+"""
 
 import json
 import re

@@ -33,6 +33,10 @@ class LocalProvider(Backend):
     `top_k`, `min_p`, `frequency_penalty` and `presence_penalty`, and raises `TypeError` for the
     rest.
 
+    The download goes to the Hub's cache, which `HF_HOME` moves. A cached model is not checked for
+    updates, and a gated model needs `HF_TOKEN`. Each process starts from the same seed, so a
+    program tends to repeat its answers. `RUST_LOG=info` shows the log of mistral.rs.
+
     Args:
         model: A name on the Hugging Face Hub, or a folder that holds `config.json`,
             `tokenizer.json` and safetensors weights.

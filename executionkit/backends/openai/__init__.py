@@ -22,7 +22,11 @@ class Provider(HTTPProvider):
     """A model on any OpenAI-compatible server. It streams, and takes tools, files and schemas.
 
     One provider serves any number of threads and event loops. When its server rejects an
-    optional parameter, it adjusts the request and remembers.
+    optional parameter, it adjusts the request and remembers. Responses is sent `store: false`. An
+    output schema is fitted to the vendor, unless you set `strict` in `response_format` yourself.
+
+    Proxy and certificate variables are read when the provider is made. A loopback address never
+    uses a proxy. Only `rate_limit` limits the number of connections.
 
     Args:
         base_url: The API's root, such as `https://api.openai.com/v1`. A query is kept.
@@ -31,7 +35,8 @@ class Provider(HTTPProvider):
             or async function, which is called before each request.
         default_temperature: For calls that give none. `None` leaves it to the server.
         default_max_tokens: The output limit of calls that give none: 4,096, or 25,000 while a
-            known model reasons.
+            known model reasons. The 25,000 is lowered to a quarter of any `tokens_per_minute`, but
+            not below 4,096.
         timeout: Seconds for the whole of a plain request, or between the events of a stream,
             which may take 30 times as long in all. `None` is no limit. It is 120, 600 while
             the model reasons, or 900 on the flex tier.

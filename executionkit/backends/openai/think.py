@@ -1,4 +1,8 @@
-"""Separating a leading `<think>` block from the answer, however the text is split."""
+"""Separating a leading `<think>` block from the answer, however the text is split.
+
+If the chat template opens the block in the prompt, the thinking is streamed as text. It moves to
+`reasoning` only in the final reply.
+"""
 
 from ..._parsing.json_text import without_thinking
 

@@ -79,6 +79,9 @@ class Recorder:
     def save_html(self, path: str | os.PathLike[str], *, title: str = "Run report") -> Path:
         """Write the run so far as one page, which uses no network. Returns its path.
 
+        The cap on its chart is what the scopes around the whole recording had left at the start.
+        With content, it shows a call's last 50 messages, and 20,000 characters of each.
+
         Args:
             path: The file to write or replace. Missing folders are made.
             title: The page's heading.
