@@ -260,9 +260,8 @@ def test_bad_arguments_are_refused(misuse):
 
 async def test_the_manual_lists_every_event_with_its_keys():
     page = (Path(__file__).parents[2] / "docs" / "tracing.md").read_text(encoding="utf-8")
-    table = page.partition("| Kind | Payload | Content |")[2].partition("\n\n")[0]
-    cells = [line.split("|")[1:4] for line in table.splitlines()[2:]]
-    listed = {kind.strip("` "): [set(re.findall(r"\w+", c)) for c in rest] for kind, *rest in cells}
+    lines = re.findall(r"^- `(\w+)`:([^(\n]*)(.*)", page, re.MULTILINE)
+    listed = {kind: [set(re.findall(r"\w+", keys)) for keys in rest] for kind, *rest in lines}
 
     plain, script = [], [ek.ProviderError("Busy."), asks(("add", {}), reasoning="Hm.")]
     script.append(reply("[1]", output_tokens=9999))
@@ -278,5 +277,7 @@ async def test_the_manual_lists_every_event_with_its_keys():
     async with ek.stream(kit.run(everything)) as run:
         full = {event.kind: set(event.payload) async for event in run}
     keys = {event.kind: set(event.payload) for event in plain}
+    kinds = set(listed)
+    del listed["history_trimmed"]  # Its line links to another page, and lists no keys.
     assert listed == {k: [keys.get(k, set()), full[k] - keys.get(k, set())] for k in full}
-    assert listed.keys() == set(typing.get_args(ek.EventKind))
+    assert kinds == set(typing.get_args(ek.EventKind))
