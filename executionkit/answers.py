@@ -1,4 +1,15 @@
-"""Keys for `consensus`: each gives what a sample is voted on, or `None` to abstain."""
+"""Keys for `consensus`: each gives what a sample is voted on, or `None` to abstain.
+
+`final_number`, `choice` and `label` read these forms, and abstain on others:
+
+- The answer alone, or at the end of a plain statement such as `She has 72 clips.`
+- A phrase or a named line, such as `The answer is 42`, `Answer: 42` or `Category: billing`.
+- A tag, a JSON field or a box: `<answer>42</answer>`, `{"answer": 42}` or `\\boxed{42}`.
+
+If a reply gives different answers, the key abstains, unless the later answer follows a correction
+such as "Actually". The keys match English wording and do not understand it. For example, they
+miss a retraction such as "Just kidding", and `choice` reads `E. coli` as E.
+"""
 
 import re
 import unicodedata
@@ -35,7 +46,9 @@ def normalized(text: str) -> str | None:
 def final_number(text: str) -> Decimal | None:
     """The number that a reply gives as its answer, so that 1,200, $1200.00 and 1200 agree.
 
-    A fraction, a date, a range, a choice of numbers or an unknown word of scale abstains.
+    A fraction, a date, a range, a choice of numbers or an unknown word of scale abstains. A word
+    after the number must be a common unit or a plural, so `1 apple` abstains. Units are not
+    converted. A comma groups thousands, so `1.200` is 1.2.
     """
     return find_answer(text, _number, mention=r"\d(?>[.,]?\d)*+")
 

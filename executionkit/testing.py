@@ -253,4 +253,8 @@ _IN_ORDER = (
 _CHECKS = {check.__name__.removeprefix("_"): check for check in _IN_ORDER}
 
 CHECKS: tuple[str, ...] = tuple(_CHECKS)
-"""The names of the checks, to parametrize a test with."""
+"""The names of the checks, to parametrize a test with.
+
+They are `usage`, `bad_arguments`, `retry`, `partial_cost`, `call_budget`, `token_budget`,
+`concurrency`, `cancellation`, `truncation`, `metadata` and `resume`.
+"""

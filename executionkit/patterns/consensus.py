@@ -40,9 +40,9 @@ async def consensus(
     """Ask the same question several times and return the commonest answer.
 
     Makes at most `num_samples` calls, plus retries. The winner needs more votes than any other
-    answer, and more than there are abstentions. Empty and truncated samples abstain. If the
-    provider fails on some samples, the vote stands while more than half of those launched were
-    answered; an abstention is an answer. With a `seed`, sample n gets `seed + n`.
+    answer, and more than there are abstentions. It does not need more than half of the votes.
+    Empty and truncated samples abstain. Samples on which the provider fails are not counted, and
+    the vote fails if half or more are lost in that way. With a `seed`, sample n gets `seed + n`.
 
     Args:
         provider: Takes the calls.
@@ -51,16 +51,19 @@ async def consensus(
             for up to three repairs.
         num_samples: How many samples to draw, up to 100,000. When `confidence` is set, this is
             the maximum.
-        strategy: `"majority"`, or `"unanimous"`, for which every sample must vote alike.
+        strategy: With `"majority"`, the commonest answer wins, even with two votes of five. With
+            `"unanimous"`, every sample must give the same answer.
         key: Gives what a sample is voted on, or `None` to abstain. The default ignores case,
             spacing, surrounding markup and a final full stop. With a schema, it is the whole value.
-        confidence: Stop early, once the Beta rule is this sure that the leading answer is
-            likelier than the second, or its lead exceeds the samples left. 1.0 stops only on
-            the latter. Each wave is the fewest samples that could end the vote.
-        min_agreement: The least share of the answered samples, from 0 to 1, that the winner needs.
-            With 0, the leader wins even a tie, which goes to the lowest-numbered sample.
+        confidence: Stop early when P(Beta(a + 1, b + 1) > 1/2) reaches this value, where `a` and
+            `b` are the top two counts. Also stop when the samples left cannot change the leader,
+            which is the only rule at 1.0. Each round draws the fewest samples that could end the
+            vote.
+        min_agreement: The least share that the winner needs, of the samples that voted or
+            abstained. Use 0.51 to demand more than half. With 0, the leader always wins, and a tie
+            goes to the lowest-numbered sample.
         sampler: A step that draws each sample. One that raises `PatternError` abstains.
-        temperature: For each sample.
+        temperature: For each sample. At 0, samples tend to agree even when they are wrong.
         max_concurrency: The most samples drawn at once.
         **options: `system`, `max_tokens`, `settings`, `max_cost`, `retry` and `trace`.
 

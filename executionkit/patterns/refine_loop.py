@@ -33,7 +33,7 @@ async def refine_loop(
 
     Writes at most `max_iterations + 1` drafts, one call each. The default judge adds one call
     for each, or two if its first score cannot be read. An empty draft is not judged: it scores 0,
-    and is never returned.
+    and is never returned. A revision is sent only the task, the last draft and its feedback.
 
     Args:
         provider: Writes the drafts, and judges them by default.
@@ -55,7 +55,8 @@ async def refine_loop(
             `termination_reason`.
 
     Raises:
-        BudgetExhaustedError: The budget ran out. `partial` holds the best draft so far.
+        BudgetExhaustedError: The budget ran out. `partial` holds the best draft so far, and
+            `partial.metadata["drafts"]` holds every draft.
         LLMError: The provider failed.
         PatternError: A score could not be read, every draft was empty, or a draft was cut at
             `max_tokens` or was over `max_eval_chars`.

@@ -73,7 +73,9 @@ async def structured(
         provider: Takes the calls.
         prompt: Text, or a list of messages.
         schema: A Pydantic model, any other type that pydantic takes, or a JSON Schema as a
-            dict. With `None`, any JSON will do.
+            dict. With `None`, any JSON will do. In a JSON Schema, `$ref` never fetches anything,
+            and these formats are checked: `date`, `time`, `date-time`, `duration`, `email`,
+            `hostname`, `uri`, `uuid`, `ipv4` and `ipv6`.
         validator: A sync or async check of a value that fits the schema. It accepts with `None`,
             `True` or `""`. It rejects with `False`, a message for the model, or `ValueError`.
         max_retries: The most repairs to ask for.

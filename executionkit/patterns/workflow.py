@@ -37,11 +37,12 @@ class Node(Frozen):
 
     Attributes:
         step: Any `async (provider, prompt) -> PatternResult`.
-        after: The names of the nodes that must end first. If all were skipped, so is this one.
-        prompt: A function that gives its prompt. Or a template, in which `{name}` is the value of
-            a node in `after` and `{prompt}` the workflow's prompt. With `None`, it gets those
-            values, or the workflow's prompt if it comes after none.
-        when: It is skipped if this returns false.
+        after: The names of the nodes that must end first. If all were skipped, so is this node.
+        prompt: A function that returns the prompt, or a template. In a template, `{name}` is the
+            value of a node in `after`, or empty if that node was skipped, and `{prompt}` is the
+            workflow's prompt. With `None`, the prompt is the values of `after`, or the workflow's
+            prompt if `after` is empty.
+        when: The node is skipped if this function returns false.
     """
 
     step: Step[Any]

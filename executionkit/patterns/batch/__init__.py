@@ -36,7 +36,8 @@ async def batch(
 
     Args:
         provider: Given to the step. For `cascade`, it is the list of providers.
-        prompts: A sync or async iterable. Each item goes to the step as it is.
+        prompts: A sync or async iterable. Each item goes to the step as it is. `batch_sync` reads
+            it on another thread, so turn a database cursor into a list first.
         step: Any `async (provider, prompt) -> PatternResult`.
         max_concurrency: The most items under way at once. Above 1, those that wait for a vendor
             batch do not count.

@@ -2,6 +2,10 @@
 
 A call with no `max_tokens` would reserve thousands of tokens for a reply of twenty. A reply that
 reaches a learned limit is asked for again at the full one, so no answer depends on it.
+
+A limit is learned separately for each kind of call. A kind is a model, its tools, schema,
+temperature and reasoning, and the call's position in its item. `lengths_for` lists the calls that
+get no learned limit.
 """
 
 import asyncio
