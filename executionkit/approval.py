@@ -29,7 +29,9 @@ class ApprovalRequest(Frozen):
     Attributes:
         action: The kind of action. For a tool, `"tool_call"`.
         subject: What it acts on. For a tool, its name.
-        metadata: Details. For a tool, its `arguments` and `tool_call_id`.
+        metadata: Details. For a tool, its `arguments` and `tool_call_id`. The arguments are
+            validated JSON data, with numbers and bools as the tool will get them. An argument
+            that is left to its default is absent.
         id: For a tool under a journal, text that is the same in every run, and differs between
             users, items and nodes. Otherwise it is `None`. Requests with different ids are unequal.
     """
@@ -101,7 +103,8 @@ class ApprovalGate:
 
     Args:
         callback: A sync or async function of an `ApprovalRequest`. A sync one runs in a thread,
-            so it may block.
+            so it may block. It is called concurrently for the tool calls of one round, so hold a
+            lock if it prompts on a terminal.
         timeout_seconds: How long to wait for each decision, or `None` for no limit.
         on_timeout: `"raise"` raises `ApprovalTimeoutError`; `"deny"` denies and goes on.
     """

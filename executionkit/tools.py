@@ -45,6 +45,10 @@ def tool(
 ) -> F | Callable[[F], F]:
     """Set the options that a function or method has as a tool. It stays an ordinary function.
 
+    A string in `Annotated[str, "..."]` describes its parameter to the model, as `Args:` does. The
+    model's arguments get the same small corrections as typed output, and arrive as the hinted
+    types. If the tool returns an iterator, the model is sent a list of at most 100,000 items.
+
     Args:
         function: The function, when used as a bare `@tool`.
         name: Replaces the function's name.

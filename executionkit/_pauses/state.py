@@ -1,4 +1,8 @@
-"""A run's state, and its form as JSON data."""
+"""A run's state, and its form as JSON data.
+
+Format 2 has `version`, the fields of `State`, and a `checksum` of all the rest. `spent` is in the
+journal's form, with the numbers as text. Format 1 has no `spent`, `in_doubt`, `id` or `checksum`.
+"""
 
 import dataclasses
 import functools

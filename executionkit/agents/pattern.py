@@ -47,7 +47,8 @@ class _Record:
 class Pattern(ABC):
     """Agents working on one task. A subclass gives `pattern_type` and `_execute`.
 
-    A pattern can stand in for an agent in any built-in pattern.
+    A pattern can stand in for an agent in any built-in pattern. To run another pattern inside
+    `_execute`, use `await other.run(task, ctx.child())`.
 
     Attributes:
         pattern_type: Names the pattern in events and in `metadata["pattern_type"]`.
@@ -93,7 +94,8 @@ class Pattern(ABC):
         Args:
             task: What to do: text, or a list of text with `Image`s and `Document`s, which every
                 agent is then shown. The text has `[attachment 1]` where the first stood.
-            context: Gets `task` as its task, and a record of the run in its messages.
+            context: Gets `task` as its task, and a record of the run in its messages. Give it to
+                a resume too, so that the answer is recorded.
             settings: For its agents' calls, but not for decisions such as a route or a review.
             resume: The `state` of a run that stopped for an approval, in place of `task`.
                 `_execute` runs again, and each agent that had answered gives that answer again.
@@ -127,8 +129,10 @@ class Pattern(ABC):
     ) -> AsyncGenerator[str, None]:
         """`run`, as pieces of text that add up to the output. Read it with `async for`.
 
-        The built-in patterns give their last member's text as it is written. Otherwise the
-        output comes once, whole. Leaving the loop cancels the run; to wait until that has
+        The built-in patterns give their last member's text as it is written. If that text might
+        not be the output, the output comes once, whole. That happens in a vote, an approved
+        `Reflection` or your own subclass, and if the last member has tools, hand-offs, a schema,
+        an `after` check or a compressor. Leaving the loop cancels the run; to wait until that has
         settled, or if you keep the stream in a variable, use `contextlib.aclosing`.
         """
         reader: ChannelReader[str] = ChannelReader()
@@ -157,6 +161,7 @@ class Pattern(ABC):
 
         The agents keep their own providers and system prompts. They take the `temperature` and
         `max_tokens` that the step is given. The step's metadata is the result's, with `messages`.
+        For one agent, use `Pipeline([agent]).as_step()`.
         """
 
         async def step(

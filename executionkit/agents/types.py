@@ -42,6 +42,8 @@ class Message(Frozen, Generic[T_co]):
         content: The text. It may be given as a list of text, `Image`s and `Document`s.
         name: Who wrote it. A provider is told only of another agent's name, or a tool's.
         metadata: Read-only details. A compressed reply has its whole text in `original`.
+            `calls_in_doubt` lists the tool calls that may have run. An agent that is given the
+            message refuses to repeat them.
         parts: That list, if it has an image or a document, and otherwise empty.
     """
 
@@ -157,7 +159,9 @@ LLMCallable: TypeAlias = Callable[[list[Message]], Awaitable[str]]
 """An async function from messages to text, which an `Agent` takes in place of a provider.
 
 It cannot be told `max_tokens`, its tokens are estimated, and it has no price. So a token budget
-can be passed by one reply, and a dollar budget is refused.
+can be passed by one reply, and a dollar budget is refused. If it makes engine calls, their tokens
+replace the estimate. Its own call still holds a reservation, so a tight token budget refuses them.
+A journal knows it by the agent's name and the function's name, and does not notice changed code.
 """
 
 
@@ -168,8 +172,9 @@ class Context:
     Attributes:
         task: What is being worked on. `Pattern.run` sets it.
         messages: A record of each run's task and replies. A task whose run did not end has
-            `unanswered` in its metadata. Only a `Supervisor` sends it to a model.
-        metadata: Yours to use.
+            `unanswered` in its metadata. Only a `Supervisor` sends it to a model. Store each
+            message with `Message.to_dict`.
+        metadata: Yours to use. A paused run's state does not store it.
         parent_id: The `id` of the context that this is a child of.
         id: Random, and unique to this context.
     """

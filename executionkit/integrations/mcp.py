@@ -49,11 +49,12 @@ async def mcp_tools(
 ) -> AsyncIterator[list[Tool]]:
     """Connect to an MCP server, and give its tools. Use it with `async with`.
 
-    The tools work until the block ends, which also stops a server that it started. A result that
-    the server marks as an error, or a lost connection, raises `ToolError` in the tool, so the model
-    sees it. Images and PDFs reach the model, and other binary data becomes a note that says what
-    was left out. A tool whose schema cannot be used is left out, with a warning. A tool is
-    `idempotent` if the server says that it is, or that it is read-only.
+    The tools are listed once. They work from any thread or event loop until the block ends, which
+    also stops a server that it started. A result that the server marks as an error, or a lost
+    connection, raises `ToolError` in the tool, so the model sees it. Images and PDFs reach the
+    model, and other binary data becomes a note that says what was left out. A tool whose schema
+    cannot be used is left out, with a warning. A tool is `idempotent` if the server says that it
+    is, or that it is read-only.
 
     Args:
         server: An http(s) URL, for streamable HTTP. Or a command, for stdio: a list of

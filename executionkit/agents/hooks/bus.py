@@ -18,7 +18,8 @@ class Bus(Protocol):
 class TraceEventBus:
     """Gives each event to every subscriber, in order. It is itself a `TraceCallback`.
 
-    A subscriber that raises is logged, and the others still get the event.
+    A subscriber that raises is logged, and the others still get the event. A bus that is set on a
+    pattern gets its agents' events too, each of them once.
 
     Attributes:
         include_content: Set it to `True` to give every subscriber prompts, replies and tool

@@ -31,6 +31,10 @@ class ContextLedger:
 
     Tokens are estimated, at four bytes each. An entry is kept whole or not at all.
 
+    Agents that a built-in pattern runs at once do not see each other's entries. Their entries are
+    added afterwards, in the agents' order, so that a journal can replay the prompts. Your own
+    `fan_out` or `batch` has no such order, so under a journal, give each branch its own ledger.
+
     Args:
         max_tokens: Older entries are dropped past this. `None` keeps them all.
     """
@@ -67,7 +71,7 @@ class ContextLedger:
         return [Message.user(_line(content, source), source) for content, source, _ in entries]
 
     def snapshot(self) -> dict[str, Any]:
-        """The limit and the entries, as JSON data with a format `version`."""
+        """The ledger as JSON data. Format 1 has `version`, `max_tokens` and `entries`."""
         entries = [{"content": each.content, "source": each.source} for each in self._entries]
         return {"version": SNAPSHOT_VERSION, "max_tokens": self._max_tokens, "entries": entries}
 

@@ -38,7 +38,8 @@ class Supervisor(Pattern):
     `PatternError`. The metadata holds `route` and `used_default`.
 
     The classifier and the route are shown the conversation in the `messages` of the run's
-    `Context`. Of several replies in a row, they see only the last.
+    `Context`. Of several replies in a row, they see only the last. A run that failed or waits for
+    an approval is shown only if tools ran, with their results.
 
     Args:
         classifier: Chooses the route.
