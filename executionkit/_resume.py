@@ -30,7 +30,12 @@ class Journal(BaseJournal):
 
     Run the same program again, and what finished is replayed at no cost. The scope that it is
     attached to is charged all its recorded spend, so a budget there holds across restarts. Close
-    it with `close` or `with`; otherwise it is closed at exit.
+    it with `close` or `with`; otherwise it is closed at exit. Opening it checks the whole file, and
+    blocks meanwhile.
+
+    A replayed reply has no `raw`, and a replayed stream comes in one piece. The API key, the API,
+    `max_tokens`, cache marks and the service tier play no part in finding a reply. An approval that
+    gave no decision is asked for again, unless its conversation went on to run tools.
 
     Args:
         path: The SQLite file. A new one is private to its owner.

@@ -17,7 +17,7 @@ PATTERN = rf"{PREFIX}[0-9a-f]{{48}}"
 
 
 class Key(NamedTuple):
-    """It spends the ledger's budget of its name.
+    """It spends the ledger's budget of its name. The order of these fields is a stored format.
 
     Attributes:
         caps: The dollars for each kind of window, as text.

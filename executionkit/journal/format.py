@@ -1,5 +1,23 @@
 """The journal's file format. Stored data must keep opening: change nothing here without a new
 `VERSION`, a migration, and a fixture that an earlier release wrote.
+
+SQLite's `user_version` is the format. Each JSON value follows its CRC-32, written as 8 hex digits.
+`spend.total` maps each model to a charge, as `decode_charge` reads it. Each body in `entries` has
+`"v": 2`. The row's `path` says what else the body has:
+
+- A branch's path: A call, tool run or approval. It has the digests of its `request`. Once it has
+  ended, it has its `cost`, and either its `value` or the type of its `error` and its `status`. A
+  call also has its providers' `hosts`, its `max_tokens` if the reply was cut, and in a batch its
+  `input_bound`. A tool run or an approval has digests of its `owner` and its `task`. A tool run
+  also has the time when it `began`, a digest of its arguments `as_read`, and any `resolution` or
+  `idempotent` mark. A body with `same_as` points to another entry's key.
+- `#`: A note, which the module that calls `write_note` or `note_rows` defines. The note for an open
+  vendor batch has its `lines`. Each line has its call's `key`, `path`, `request` and `worst` case,
+  and any `leases` on shared budgets.
+- `#results DIGEST`: The digest of a tool's `result` that a caller with no name got.
+- `#batches`: An open vendor `batch`, with the fields of `StoredBatch`.
+
+`format_1` describes the earlier format. Opening such a file for writing marks it as format 2.
 """
 
 import hashlib

@@ -1,7 +1,25 @@
 """What a store must do, and the reads and writes of one transaction on it.
 
-A record has a group, a key and a text. Its *address* is the first two, with a tab between them.
-docs/ledger.md describes them all, since they are a stored format.
+This is version 1 of a stored format. A record has a group, a key and a JSON text. Its *address*
+is the group and the key, with a tab between them. SQLite has one table, `records(address, text)`.
+In Redis, a group is the hash `executionkit:v1:{ledger}:GROUP`.
+
+A *spend* is a list: calls, input tokens, output tokens, cached tokens, dollars in units of 10^-18,
+tokens with no price, and reasoning tokens. An empty list is zero. A text with several fields is a
+list of them, in order. The groups are:
+
+- `budgets`: The key is a budget's name as JSON, and the text is its `Totals`. The windows go from
+  total to hour, and each is a `Period` with its two charges written as four spends.
+- `holds OWNER`, `kept OWNER` and `lapsed`: The key is an id, and the text is the `Hold` of a call
+  that is in flight, is in a vendor batch, or belonged to a dead process.
+- `owners`: The key is a process's id. The text has its number of commits, and the time until which
+  its vendor batches stay reserved.
+- `days`: The key is a date that has a history, and the text is 1.
+- `history DATE`: The key lists the budget, whether that is the call's first budget, the model and
+  the tags. The text has calls, input tokens, output tokens, dollars, tokens with no price,
+  unconfirmed dollars, unconfirmed tokens, and the budget's number of write-offs at the last change.
+- `keys`: The key is the SHA-256 of a gateway's key, and the text is its `gateway.keys.Key`.
+- `used`: The key names a paused state, and the text says who resumed it.
 """
 
 import math

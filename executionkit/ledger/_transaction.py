@@ -25,7 +25,7 @@ _HELD, _KEPT, _LAPSED = "holds", "kept", "lapsed"
 
 
 class Hold(NamedTuple):
-    """One attempt's worst case.
+    """One attempt's worst case. The order of these fields is a stored format.
 
     Attributes:
         zones: The time zone of each of its budgets, by name.

@@ -94,7 +94,8 @@ class Ledger:
                 seconds, it raises `BudgetExhaustedError`.
             alert_at: The share of a limit at which `on_alert` is called.
             on_alert: A sync or async function that takes an `Alert`. It is called once for each
-                window that passes `alert_at`, in one of the processes.
+                window that passes `alert_at`, in one of the processes. The call that passed it
+                waits for the function, for up to five seconds.
         """
         check_type("name", name, str, optional=False)
         if not 0 < len(name) <= _MOST_IN_NAME:
@@ -127,7 +128,8 @@ class Ledger:
         Args:
             by: What to group by: any of `"budget"`, `"day"`, `"month"`, `"model"` and the names of
                 tags. By budget, a call that was under several is in the row of each. Otherwise it
-                counts once. An empty list gives one row, with the total.
+                counts once, on its day in the zone of the first of its budgets by name. An empty
+                list gives one row, with the total.
             budget: Count only the calls under the budget of this name.
             since: The first day, as a date or as `"2026-12-01"`. The history has whole days, in
                 each budget's time zone, so a `datetime` stands for its date.

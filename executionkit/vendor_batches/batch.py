@@ -1,4 +1,8 @@
-"""The life of one vendor batch: create it or find it, wait for its end, and collect it."""
+"""The life of one vendor batch: create it or find it, wait for its end, and collect it.
+
+To avoid paying twice, it looks before it sends again. If a creation gets no clear answer, it lists
+the account's batches. If the results lack lines that were billed, it fetches the results again.
+"""
 
 import asyncio
 import contextlib

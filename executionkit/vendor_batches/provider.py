@@ -44,6 +44,11 @@ class BatchedProvider(VendorBatchProvider, Closable):
     journal, a run that is stopped leaves its batches running, and the next run collects them.
     Without one, they are cancelled.
 
+    Work that waits for a vendor batch does not count toward `max_concurrency`, and up to 100,000
+    items can wait at once. A round that is too large for the vendor is split. If the account's
+    queue is full, calls wait for up to 25 hours. A call that the vendor rejects raises
+    `PermanentError`. The `executionkit` logger gives each batch's id at `INFO`.
+
     Args:
         provider: A `Provider` or an `AnthropicProvider`. Its `rate_limit` does not apply.
         price: The rates that a batch is billed at. `None` is the provider's own `price`, or if

@@ -31,7 +31,11 @@ class RedisBudget:
 
     It goes wherever a `Budget` goes, and nests with local ones. It is cheap to make, connects on
     first use, needs no closing, and is safe across tasks, threads, loops and forks. If Redis
-    forgets spend that this process has seen, the process writes it back.
+    forgets spend that this process has seen, the process writes it back, for the 100,000 budgets
+    that it used last. Spend is rounded up to billionths of a dollar.
+
+    At exit, a process takes up to five seconds to store its last costs. Before `os._exit`, call
+    `read_usage` to store them.
 
     Args:
         url: `redis://`, `rediss://` or `unix://`, as redis-py reads it. For a cluster, any node.
@@ -39,7 +43,7 @@ class RedisBudget:
         budget: The ceiling: at most $1,000,000, and 10^15 of any count. Redis keeps only the
             spend, so give every process the same one.
         period: `"hour"`, `"day"` or `"month"` starts the count afresh at each such boundary in
-            UTC. A call belongs to the period in which it was reserved.
+            UTC. A call belongs to the period in which it was reserved. Past periods are not kept.
         lease_seconds: How long after a process falls silent its calls in flight become
             unconfirmed spend. A live process renews its leases, so a call may run longer.
 

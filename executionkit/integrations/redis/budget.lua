@@ -1,6 +1,21 @@
--- Write back, settle, renew, lapse, and then reserve or write off. docs/scaling.md describes the keys.
+-- Write back, settle, renew, lapse, and then reserve or write off.
 -- A spend is {calls, input, output, cached, billionths of a dollar, unpriced tokens}. Confirmed
 -- spend has a seventh number, its reasoning tokens, which is stored apart from the others.
+--
+-- The keys are version 1 of a stored format, which releases 0.1.0 and 0.2.0 can share. A change of
+-- meaning needs a new version. Each key starts with `executionkit:v1:budget:{NAME}:PERIOD:`. NAME is
+-- percent-encoded, and PERIOD is `all` if there is none. Times are Unix milliseconds, and a spend is
+-- stored as six integers with spaces between. A period's keys expire a day after it ends.
+--   totals      Hash: the period's `begins` and `ends` (0 with no period), and the spends
+--               `confirmed`, `unconfirmed` and `held`. Three more fields may be absent: `reasoning`;
+--               `epoch`, an id that changes at each loss; and `earlier`, JSON with the confirmed and
+--               unconfirmed spend that was written back for each earlier epoch.
+--   leases      Hash: for each lease's id, its spend and then its max_tokens. The spend of a lease
+--               that was written off is zero.
+--   deadlines   Sorted set: when each lease lapses. A lease that is missing here has lapsed.
+--   settled     Sorted set: the ids settled in the last 10 minutes, so that none counts twice.
+--   write_offs  Hash: for each recent write-off's id, the spend forgiven and then its expiry time.
+--   line        See line.lua.
 
 local TOTALS, LEASES, DEADLINES, SETTLED, WRITE_OFFS = unpack(KEYS, 2)
 local HOUR, DAY = 3600000, 86400000

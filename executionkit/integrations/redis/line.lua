@@ -14,6 +14,8 @@ local function whole(number)
 end
 
 -- KEYS[1] holds one place for each waiting process, which stands for its oldest waiting call.
+-- It is the hash `line`. A place is JSON: when the process came (`since`), when it last asked
+-- (`seen`), and what it needs (`need` and `stalls` for a budget, or `tokens` for a rate limit).
 local others, since = {}, now
 local places = redis.call('HGETALL', KEYS[1])
 for i = 1, #places, 2 do

@@ -1,4 +1,12 @@
--- Correct token counts, pause, and admit, in that order. docs/scaling.md describes the keys.
+-- Correct token counts, pause, and admit, in that order.
+--
+-- The keys are version 1 of a stored format. Each starts with `executionkit:v1:rate:{NAME}:`, where
+-- NAME is percent-encoded. Times are Unix milliseconds.
+--   state   Hash: `next`, the time of the next turn; `paused`, the end of a pause; and `tokens`,
+--           the sum for the last minute.
+--   tokens  Hash: the tokens of each attempt in the last minute.
+--   times   Sorted set: the time of each of those attempts.
+--   line    See line.lua.
 
 local STATE, TOKENS, TIMES = KEYS[2], KEYS[3], KEYS[4]
 local MINUTE = 60000

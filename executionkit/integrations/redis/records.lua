@@ -1,5 +1,6 @@
 -- One step of a transaction on a ledger's records. It gives nil unless the caller has the lock.
--- An address is the name of a hash, a tab, and a field.
+-- An address is the name of a hash, a tab, and a field. ledger/_records.py describes the hashes.
+-- The keys `lock`, `latest` and `alive OWNER` have the same prefix, and hold no spend.
 
 local request = cjson.decode(ARGV[1])
 local LOCK = KEYS[1]

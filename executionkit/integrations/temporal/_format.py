@@ -1,7 +1,20 @@
 """Outcomes and errors as JSON. Histories must keep opening: add keys here, and change none.
 
 An item or an outcome travels as JSON *text* inside its payload, so that no data converter can
-reorder its keys or alter its numbers.
+reorder its keys or alter its numbers. Version 1 stores these:
+
+- `executionkit.job.v1` is a workflow with the job's id. Its memo `executionkit` has `version`,
+  `total`, `tally`, `parts` and `parts_id`.
+- `executionkit.part.v1` is a workflow with the id `PARTS_ID/NUMBER`. Its argument has `items`, each
+  as JSON text, and the index of the `first`.
+- `executionkit.group.v1` is an activity of a part. Its result has `first`, `tally` and `ended`.
+  `ended` has each item's record as JSON text, or null for an item that never ran.
+
+A record has `cost`, and either `value`, `score` and `metadata`, or an `error` with `type`,
+`message`, `metadata` and `partial`. A record has `stop` if its error stopped the job, and `suspect`
+if its error may be an outage or a bug. A cost is twelve numbers: the confirmed and then the
+unconfirmed calls, input tokens, output tokens, cached tokens, dollars in units of 10^-18, and
+tokens with no price. A record or a tally may also have `reasoning`, its confirmed reasoning tokens.
 """
 
 import contextlib

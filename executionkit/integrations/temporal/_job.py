@@ -83,6 +83,8 @@ class BatchJob:
         """Yield the outcomes that there are so far, in input order and in constant memory.
 
         Values, metadata and an error's `partial` are JSON data: a Pydantic model is a dict here.
+        An error that is not the library's comes as an `ExecutionKitError` with `metadata["type"]`.
+        Its message could quote a key, so the message stays in the worker's log.
         """
         async for outcome, is_finished in self._read():
             if is_finished:

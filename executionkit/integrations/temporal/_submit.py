@@ -48,7 +48,8 @@ async def submit_batch(
         client: A connected Temporal client.
         provider: A name that the workers know.
         prompts: A sync or async iterable of JSON data, up to 1 MB an item. All of it is read and
-            checked before any item starts.
+            checked before any item starts. A job may have 160,000 groups, or fewer if their items
+            are long.
         step: A name that the workers know.
         id: Names the job, in up to 200 bytes. By default it is random.
         task_queue: The workers' task queue.
@@ -56,6 +57,7 @@ async def submit_batch(
         group_size: The items that one activity runs together, up to 100. Their outcomes share
             1.5 MB. Lower it for large results, or to spread a few slow items over many workers.
         heartbeat_seconds: How long a worker may be silent before another takes over its items.
+            After five lost workers, a group's unfinished items fail.
         temperature: Given to the step if it takes it.
         system: Given to the step if it takes it. Up to 100 kB.
         max_tokens: The output limit of the step's calls.

@@ -2,6 +2,8 @@
 
 Running jobs are replayed through this code, so a change to the commands that it issues needs new
 workflow names, with these kept beside them. It imports nothing of ours, to stay deterministic.
+
+Every group reports to the job's workflow, whose updates are serial. That limits one job's speed.
 """
 
 import asyncio
