@@ -32,6 +32,7 @@ class ModelProfile(Frozen):
             the Responses API.
         limit_covers_reasoning: `False` if reasoning is billed on top of `max_tokens`.
         default_max_tokens: Replaces the library's default output limit.
+        context_window: The most tokens of a prompt and its reply. A tool loop keeps within it.
         timeout: Replaces the library's default timeout.
         min_max_tokens: The lowest output limit that it takes.
         min_cache_tokens: The shortest prompt that it may write to its cache.
@@ -48,6 +49,7 @@ class ModelProfile(Frozen):
     refuses_when_reasoning: Sequence[str] | None = None
     limit_covers_reasoning: bool | None = None
     default_max_tokens: int | None = None
+    context_window: int | None = None
     timeout: float | None = None
     min_max_tokens: int | None = None
     min_cache_tokens: int | None = None
@@ -72,6 +74,7 @@ class ModelProfile(Frozen):
         check_type("limit_covers_reasoning", self.limit_covers_reasoning, bool)
         for name in "default_max_tokens", "min_max_tokens", "min_cache_tokens", "page_tokens":
             check_int(name, getattr(self, name), optional=True)
+        check_int("context_window", self.context_window, optional=True)
         if not callable(self.image_tokens):
             check_int("image_tokens", self.image_tokens, optional=True)
         check_number("timeout", self.timeout, optional=True, exclusive=True)

@@ -1,28 +1,26 @@
-"""What a conversation keeps between turns: whose turn it is, its messages and its summaries."""
+"""What a conversation keeps between turns: whose turn it is, and its messages."""
 
 import asyncio
 import functools
 import itertools
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from ._util.callbacks import call_inline, wake
-from ._util.checks import check_callable, check_type
+from ._util.callbacks import wake
 from ._util.frozen import plain
 from ._util.process import Forks
-from .engine.messages import assistant_message, user_message
+from .engine.messages import TRIMMING_KEY, assistant_message
 from .engine.scope import CONTEXT, changed_waits
 from .engine.waits import may_wait
 from .patterns.react_loop import react_loop
-from .patterns.react_loop._history import is_system
 from .patterns.react_loop._record import says_not_run
+from .patterns.react_loop._window import is_system
 from .types import PatternResult, TokenUsage
 
 Messages: TypeAlias = list[dict[str, Any]]
-Summarizer: TypeAlias = Callable[[Messages], Awaitable[str]]
 # They end a turn with no answer, since some servers refuse a user's message after a tool's.
 _STOPPED, _WAITING = "I was stopped before I could answer.", "I am waiting for an approval."
 
@@ -129,56 +127,13 @@ def add_turn(messages: Messages, transcript: Sequence[dict[str, Any]], is_resume
     messages += turn
 
 
+def keep_trimming(messages: Messages, transcript: Sequence[dict[str, Any]]) -> None:
+    """For a turn that adds nothing: keep the summary of earlier turns, which it has paid for."""
+    task = transcript[_start_of_turn(transcript)] if transcript else {}
+    if messages and TRIMMING_KEY in task:
+        messages[-1] = {**messages[-1], TRIMMING_KEY: plain(task[TRIMMING_KEY])}
+
+
 def _start_of_turn(transcript: Sequence[dict[str, Any]]) -> int:
     """A loop adds no user message, so the last one begins the turn."""
     return max((at for at, each in enumerate(transcript) if each["role"] == "user"), default=0)
-
-
-class _Summary(NamedTuple):
-    covers: Counter[str]  # Unordered, since a turn's task is trimmed after its tool calls.
-    text: str
-
-
-class Summaries:
-    """Lets a turn build on the summary from the turn before, and not pay for it again."""
-
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
-        # Several, since the later ones may cover messages of a turn that then failed.
-        self._known: list[_Summary] = []
-
-    def around(self, summarizer: Summarizer) -> Summarizer:
-        """The summarizer for one turn, which asks `summarizer` only about what is new."""
-        check_callable("summarizer", summarizer)
-        first = True
-
-        async def summarize(messages: Messages) -> str:
-            nonlocal first
-            # After its first call, the loop itself puts the last summary in front.
-            base, new = self._recall(messages) if first else (self._known[-1], messages[1:])
-            first = False
-            if base and not new:
-                return base.text
-            earlier = [user_message(self._prefix + base.text)] if base else []
-            covers = Counter(map(repr, new)) + (base.covers if base else Counter())
-            text: str = await call_inline(summarizer, [*earlier, *new])
-            check_type("What summarizer returns", text, str, optional=False)
-            self._known.append(_Summary(covers, text))
-            return text
-
-        return summarize
-
-    def _recall(self, messages: Messages) -> tuple[_Summary | None, Messages]:
-        """The latest summary that covers only these messages, and those that it does not cover."""
-        for summary in reversed(self._known):
-            new, unseen = [], summary.covers.copy()
-            for message in messages:
-                if unseen[key := repr(message)]:
-                    unseen[key] -= 1
-                else:
-                    new.append(message)
-            if not unseen.total():
-                self._known = [summary]
-                return summary, new
-        self._known = []
-        return None, messages

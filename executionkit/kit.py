@@ -11,7 +11,7 @@ from ._pauses.parts import resumable
 from ._pauses.state import Decisions
 from ._request import ModelSettings
 from ._resume import Journal
-from ._turns import RecordedLoop, Summaries, TurnQueue, add_turn, without_answer
+from ._turns import RecordedLoop, TurnQueue, add_turn, keep_trimming, without_answer
 from ._util.frozen import plain
 from .compose import pipe
 from .cost import BudgetLike
@@ -31,7 +31,6 @@ from .patterns.embed import embed
 from .patterns.guarded import Checks, guarded
 from .patterns.map_reduce import map_reduce
 from .patterns.react_loop import react_loop
-from .patterns.react_loop._history import SUMMARY_PREFIX
 from .patterns.react_loop._options import LoopOptions
 from .patterns.refine_loop import refine_loop
 from .patterns.structured import NO_SCHEMA, Schema, structured
@@ -110,7 +109,7 @@ class Kit:
         check_provider(provider)
         self.provider = provider
         self.messages: list[dict[str, Any]] = plain(copy_messages(messages)) if messages else []
-        self._turns, self._summaries = TurnQueue(), Summaries(SUMMARY_PREFIX)
+        self._turns = TurnQueue()
         self._scope = Scope(
             max_cost,
             name=name,
@@ -239,11 +238,12 @@ class Kit:
             schema: What the answer must fit. It is stored as JSON text.
             before: Checks of `text`, as in `guarded`. A resumed turn has passed them.
             after: Checks of the answer.
-            resume: The `state` of a turn that stopped for an approval, in place of `text`.
+            resume: The `state` of a turn that stopped for an approval, in place of `text`. It sees
+                the conversation as it was then, and moves to the end of `messages`.
             decisions: For the calls that wait in it, by id.
             **options: Any of `react_loop`'s, for this turn. `system` is sent and not stored.
-                `max_history_messages` limits what is sent, not what is stored. `summarizer` is
-                given each old message once, however many turns follow.
+                Trimming changes what is sent, and `messages` stays whole. A summary is stored in
+                `messages`, so each old message is summarized once, however many turns follow.
 
         Returns:
             What `react_loop` returns.
@@ -257,8 +257,6 @@ class Kit:
             text = _read_text(text)
         if unknown := sorted(options.keys() - LoopOptions.__annotations__.keys()):
             raise TypeError(f"turn() takes react_loop's options, and {unknown[0]}= is not one.")
-        if (summarizer := options.get("summarizer")) is not None:
-            options["summarizer"] = self._summaries.around(summarizer)
         async with self._turns.turn():
             loop = RecordedLoop(tools=tools, messages=self.messages, schema=schema)
             step: Step[Value] = loop.step
@@ -271,6 +269,8 @@ class Kit:
                 if not isinstance(error, GeneratorExit):
                     done = without_answer(loop.transcript, isinstance(error, ApprovalPendingError))
                     add_turn(self.messages, done, resume is not None)
+                    if not done:
+                        keep_trimming(self.messages, loop.transcript)
                 raise
             add_turn(self.messages, loop.transcript, resume is not None)
             return result

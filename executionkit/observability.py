@@ -41,6 +41,7 @@ EventKind: TypeAlias = Literal[
     "retry",
     "budget_wait",
     "budget_overrun",
+    "history_trimmed",
     DeltaKind,
 ]
 """Every kind of `TraceEvent`."""

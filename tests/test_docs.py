@@ -78,7 +78,7 @@ SERVERS = {
     "temporal": (services.temporal_server, "localhost:7233"),
 }
 # Each has a test of its own, since it needs a real model or serves until it is stopped.
-TESTED_ELSEWHERE = {"quickstart.py", "chat_server.py"}
+TESTED_ELSEWHERE = {"quickstart.py", "chat_server.py", "pretend_vendor.py", "endless_loop.py"}
 SLOW_NAMES = (
     "langchain",
     "tune_cascade_sync(",

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from executionkit import _amounts
 from executionkit.engine import attempt
 from executionkit.engine.budget import reservations
+from executionkit.pricing import bounds, reported
 from scripts.simulation.plan import draw_plan
 from scripts.simulation.world import run_on_threads, run_on_virtual_clock
 
@@ -96,6 +97,19 @@ def keep_replies_cut_by_a_learned_limit(patch):
     patch.setattr(attempt.Attempt, "__init__", unaware)
 
 
+def forget_what_a_prompt_adds(patch):
+    added = bounds.added_bound
+    patch.setattr(bounds, "added_bound", lambda messages, hidden: added(messages[:1], hidden))
+
+
+def count_sealed_reasoning_by_its_bytes(patch):
+    patch.setattr(reported.Reported, "reasoning_correction", lambda self, messages: 0)
+
+
+def take_any_prompt_as_an_extension(patch):
+    patch.setattr(reported, "_digest", lambda part: 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
@@ -104,6 +118,9 @@ def keep_replies_cut_by_a_learned_limit(patch):
         (skip_the_reservation, "Out of order"),
         (take_gateway_timeouts_as_free, "Out of order"),
         (keep_replies_cut_by_a_learned_limit, "learned limit cut"),
+        (forget_what_a_prompt_adds, "Overrun"),
+        (count_sealed_reasoning_by_its_bytes, "Overrun"),
+        (take_any_prompt_as_an_extension, "Overrun"),
         (serve_the_newest_first, "overtaken"),
         (wake_nobody, "Every task is waiting"),
         (keep_unsent_reservations, "Still reserved|Every task is waiting"),

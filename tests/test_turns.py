@@ -206,6 +206,10 @@ async def test_a_denial_is_an_observation_in_the_conversation():
     assert kit.messages[2]["content"] == "Denied: look was not approved."
 
 
+def said(kit):
+    return [{k: v for k, v in e.items() if k != "executionkit_history"} for e in kit.messages]
+
+
 class Summarizer:
     def __init__(self):
         self.given = []
@@ -228,7 +232,7 @@ async def test_each_old_message_is_summarized_once(rounds):
         await kit.turn(str(n), [look], max_history_messages=6, summarizer=summarizer)
     task = ["7"] if rounds == 4 else []
     _, *window = provider.last_call.messages
-    assert sorted(map(str, summarizer.originals + window)) == sorted(map(str, kit.messages[:-1]))
+    assert sorted(map(str, summarizer.originals + window)) == sorted(map(str, said(kit)[:-1]))
     assert contents(window)[: len(task)] == task
     for number, call in enumerate([*summarizer.given[1:], provider.last_call.messages], 1):
         assert call[0]["content"].endswith(f"\nS{number}")
@@ -247,7 +251,7 @@ async def test_a_summary_outlives_a_failed_turn_but_not_an_edit():
     assert provider.last_call.messages[0]["content"].endswith(f"\nS{len(summarizer.given)}")
     kit.messages[0] = user_message("edited")
     await kit.turn("f", **options)
-    assert summarizer.given[-1] == kit.messages[:-2]
+    assert summarizer.given[-1] == said(kit)[:-2]
 
 
 async def test_a_summary_is_paid_for_but_not_streamed_as_the_reply():

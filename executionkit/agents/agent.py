@@ -30,9 +30,9 @@ from ..observability import Listeners, TraceCallback, read_listeners
 from ..patterns._run import PatternRun, whole_text
 from ..patterns._steps import is_blank, remedy_for_empty
 from ..patterns.guarded import Checks, read_checks, run_checks
-from ..patterns.react_loop._history import Summarizer
 from ..patterns.react_loop._options import LOOP_ONLY, OnCheckpoint, check_loop_options
 from ..patterns.react_loop._record import says_not_run
+from ..patterns.react_loop._summaries import Summarizer
 from ..patterns.react_loop._toolbox import Handoff, Tools, check_list
 from ..patterns.structured import NO_SCHEMA, Schema
 from ..provider import LLMProvider
@@ -59,7 +59,8 @@ class Agent(Generic[T_co]):
     """A model with a name and a role. It keeps no history, so it may run concurrently.
 
     Its calls go through the engine, under any enclosing scope's budget, listeners and journal.
-    The attributes from `max_rounds` on are `react_loop`'s options, and apply to each run.
+    The attributes from `max_rounds` on are `react_loop`'s options, and apply to each run. With
+    tools, the temperature is 0.3 unless you give one.
 
     Attributes:
         name: Names its replies and its events.
@@ -70,7 +71,8 @@ class Agent(Generic[T_co]):
         settings: For its own calls, and not those that its tools make.
         schema: What its answer must fit, as in `structured`. That is the reply's `value`.
         handoffs: Agents that it may pass the conversation to. It is offered each as a tool. Its
-            `approval_gate` is asked about their tool calls too.
+            `approval_gate` is asked about their tool calls too. For two agents that name each
+            other, set `first.handoffs = [second]` afterwards.
         before: Checks of the text that it is to answer, as in `guarded`.
         after: Checks of the reply's text, or with `schema`, of its `value`.
     """
@@ -91,6 +93,7 @@ class Agent(Generic[T_co]):
     tool_timeout: float | None = None
     max_tool_calls_per_round: int = 32
     max_history_messages: int | None = None
+    max_history_tokens: int | None = None
     summarizer: Summarizer | None = None
     approval_gate: ApprovalGate | None = None
     redact_trace_args: bool = True
@@ -222,9 +225,13 @@ class Agent(Generic[T_co]):
         return callable(getattr(self.llm, "complete", None))
 
     @property
+    def _trims(self) -> bool:
+        return bool(self.max_history_messages or self.max_history_tokens)
+
+    @property
     def _can_stream(self) -> bool:
         """Whether the text that the model writes is sure to be the output."""
-        needs_loop = self.tools or self.handoffs or self.max_history_messages
+        needs_loop = self.tools or self.handoffs or self._trims
         is_plain = not (needs_loop or self.after or self.schema is not None)
         return type(self).run is Agent.run and is_plain and self._compressor is None
 
@@ -401,7 +408,7 @@ class AgentRun:
     async def _answer(self, messages: list[Message]) -> PatternResult[Any]:
         agent, record, part = self._agent, self._record, self._part
         tools = agent.tools if self._is_decision else offered_tools(agent)
-        needs_loop = tools or agent.max_history_messages or self._schema is not None
+        needs_loop = tools or agent._trims or self._schema is not None
         if record.text is None and (needs_loop or part.has_parts):
             options = loop_options(agent)
             if self._team.passed.gates:

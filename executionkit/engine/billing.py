@@ -1,7 +1,7 @@
 """What a request to one provider can cost, and what its reply did cost."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._amounts import ZERO, Charge, Rates, Spend, spend_of, to_units
@@ -12,14 +12,14 @@ from .._util.callbacks import call_inline
 from .._util.checks import check_int
 from ..backends import rules
 from ..errors import UnknownCostError
-from ..pricing import openrouter
-from ..pricing.bounds import fields_bound, input_bound, schema_bound, size_of
+from ..pricing import bounds, openrouter
+from ..pricing.bounds import CACHE_MARKS
 from ..pricing.rates import Demand, Pricing
+from ..pricing.reported import LEAST_TOKENS
 from ..pricing.unbounded import FETCHED_FILE, Unbounded, extra_for, unbounded_in
 from ..types import Budget, LLMResponse
 from .provider_info import ProviderInfo
 
-_CACHE_MARKS = ("cache_control", "prompt_cache_options", "prompt_cache_breakpoint")
 _DEAREST_TIER = 6  # Times the list price. No tier whose price is known costs more.
 
 
@@ -30,26 +30,20 @@ async def demand_of(
     more: Iterable[Unbounded] = (),
 ) -> Demand:
     """Raises `ValueError` if one of `budgets` limits something with no bound, such as `more`."""
-    profile, parts = info.profile, _parts_in(request)
-    files = [part for part in parts if is_attachment(part)]
+    profile, files = info.profile, _files_in(request.messages)
     unbounded = [*unbounded_in(request, info.extra_body, info.name, profile), *more]
     if info.count_tokens is None:
-        bound = input_bound(request.messages, request.to_keywords())
-        bound += fields_bound(info.extra_body) if info.extra_body else 0
-        for part in files:
-            from ..pricing.attachment_bounds import attachment_bound
-
-            if (tokens := await attachment_bound(part, profile)) is None:
-                unbounded.append(FETCHED_FILE)
-            bound += tokens or 0
+        sizes = [await _file_bound(part, info) for part in files]
+        unbounded += [FETCHED_FILE] * sizes.count(None)
+        bound = _input_bound(request, info, [each or 0 for each in sizes], not unbounded)
     else:
         bound = await call_inline(info.count_tokens, request.messages, request.tools)
         check_int("What count_tokens returns", bound, 0)
-        bound += schema_bound(request.response_format)
+        bound += bounds.schema_bound(request.response_format)
     options = _options(request, info)
     demand = Demand(
         bound,
-        output=size_of(options.get("prediction") or ""),  # What the model rejects of it is billed.
+        output=bounds.size_of(options.get("prediction") or ""),  # What is rejected of it is billed.
         hears=any("audio" in part["type"] for part in files),
         speaks="audio" in (options.get("modalities") or ()),
     )
@@ -73,16 +67,52 @@ async def demand_of(
     return demand._replace(writes_cache=writes, writes_long_cache=writes and _has_long_ttl(marks))
 
 
-def _parts_in(request: ModelRequest) -> list[Any]:
-    contents = [each.get("content") for each in request.messages]
+async def _file_bound(part: Mapping[str, Any], info: ProviderInfo) -> int | None:
+    from ..pricing.attachment_bounds import attachment_bound
+
+    return await attachment_bound(part, info.profile)
+
+
+def _input_bound(
+    request: ModelRequest, info: ProviderInfo, file_sizes: list[int], is_all_sent: bool
+) -> int:
+    """`is_all_sent` says that the vendor adds no input, so that its earlier counts still hold."""
+    reported, messages = info.state.reported, request.messages
+    bound = bounds.input_bound(messages, request.to_keywords()) + sum(file_sizes)
+    bound += bounds.fields_bound(info.extra_body) if info.extra_body else 0
+    bound += reported.reasoning_correction(messages)
+    if bound < bounds.HIDDEN_PROMPT or not is_all_sent:
+        return bound
+    count, tokens = reported.counted(request, info.prompt_facts)
+    if not count:
+        return bound
+    new, new_files = messages[count:], file_sizes[len(_files_in(messages[:count])) :]
+    tokens += bounds.added_bound(new, bool(request.tools or request.response_format))
+    return min(bound, tokens + sum(new_files) + reported.reasoning_correction(new))
+
+
+def note_counts(request: ModelRequest, info: ProviderInfo, reply: LLMResponse) -> None:
+    """Remember what a reply says of its prompt's size, for the requests that extend it."""
+    may_help = reply._counts.input >= LEAST_TOKENS or reply.echo or reply.tool_calls
+    if may_help and info.count_tokens is None:
+        info.state.reported.note(request, info.prompt_facts, reply)
+
+
+def _parts_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
+    contents = [each.get("content") for each in messages]
     return [part for each in contents if isinstance(each, list | tuple) for part in each]
+
+
+def _files_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
+    return [part for part in _parts_in(messages) if is_attachment(part)]
 
 
 def own_cache_marks(request: ModelRequest, info: ProviderInfo) -> list[Mapping[str, Any]]:
     """Those that the caller has put on the request."""
     holders = [_options(request, info), *(request.tools or ()), *request.messages]
-    mappings = [each for each in (*holders, *_parts_in(request)) if isinstance(each, Mapping)]
-    return [mark for each in mappings for mark in map(each.get, _CACHE_MARKS) if mark]
+    holders += _parts_in(request.messages)
+    mappings = [each for each in holders if isinstance(each, Mapping)]
+    return [mark for each in mappings for mark in map(each.get, CACHE_MARKS) if mark]
 
 
 def _has_long_ttl(marks: Iterable[Mapping[str, Any]]) -> bool:

@@ -19,6 +19,7 @@ from ..backends.fallback import FallbackProvider
 from ..backends.metered_view import without_view
 from ..backends.profiles import profile_of, vendor_at
 from ..pricing.rates import Pricing
+from ..pricing.reported import Reported
 from ..provider import (
     DEFAULT_MAX_TOKENS,
     DefaultLimit,
@@ -80,6 +81,18 @@ class ProviderInfo:
         return str(self.model or type(self.provider).__name__)
 
     @property
+    def prompt_facts(self) -> dict[str, Any]:
+        """All of its own that may change how a prompt is counted."""
+        return {**self.extra_body, "model": self.model, "base_url": self.base_url}
+
+    async def context_window(self) -> int | None:
+        """From its profile, or else from the price table."""
+        if self.profile.context_window or not _may_be_listed(self.base_url, self.model):
+            return self.profile.context_window
+        listed = await self.state.look_up_price(self.base_url, self.model, self.is_batched)
+        return listed.context_window if listed else None
+
+    @property
     def share_of_minute(self) -> int | None:
         """The most tokens that the library, where it may choose, lets one call hold of the pace."""
         limit = getattr(self.rate_limit, "rate_limit", self.rate_limit)  # A shared one holds it.
@@ -131,7 +144,7 @@ class ProviderState:
     """A provider's rate limiter, pricing and overruns, shared by all its calls."""
 
     def __init__(self) -> None:
-        self.limiter, self.overruns = RateLimiter(), Overruns()
+        self.limiter, self.overruns, self.reported = RateLimiter(), Overruns(), Reported()
         self.prompt_cache: Any = None  # A `PromptCache`, from the first prompt that is long enough.
         self.shared_limit: SharedRateLimit | None = None
         self.pricing: Pricing | None = None
@@ -152,12 +165,12 @@ class ProviderState:
         if source != self._priced_as:
             check_type("The provider's price", info.price, Price)
             if info.price is None and _may_be_listed(info.base_url, info.model):
-                self.pricing = await self._look_up_price(info.base_url, info.model, info.is_batched)
+                self.pricing = await self.look_up_price(info.base_url, info.model, info.is_batched)
             else:
                 self.pricing = Pricing(info.price) if info.price else None
             self._priced_as = source
 
-    async def _look_up_price(self, *model: Any) -> Pricing | None:
+    async def look_up_price(self, *model: Any) -> Pricing | None:
         """Load the price table in one thread, however many calls arrive meanwhile."""
         from ..pricing.table import look_up
 

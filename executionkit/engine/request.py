@@ -16,7 +16,7 @@ from ..pricing.rates import WorstCase, worst_case
 from ..tools import tool_schema
 from ..types import LLMResponse
 from . import billing
-from .messages import copy_messages
+from .messages import TRIMMING_KEY, copy_messages
 from .prefixes import BYTES_PER_TOKEN, Prefix, prefixes_of, with_shared_text_first
 from .provider_info import ProviderInfo
 from .scope import Context
@@ -46,6 +46,9 @@ class Operation(abc.ABC):
 
     def charge(self, info: ProviderInfo, response: LLMResponse) -> Charge | None:
         return billing.charge_for(self.request, info, response)
+
+    def note_counts(self, info: ProviderInfo, response: LLMResponse) -> None:  # noqa: B027
+        """Learn from a live or replayed reply how large its prompt was."""
 
     def prepare(self, providers: Sequence[ProviderInfo]) -> None:  # noqa: B027
         """Change the request before its first attempt. A journal records the unchanged one."""
@@ -80,7 +83,10 @@ class Completion(Operation):
         if settings is not None or defaults.settings:
             check_type("settings", settings, ModelSettings)
             settings = _fit(merge_settings(defaults.settings, settings), keywords)
-        self.request = ModelRequest.from_keywords(copy_messages(messages), keywords, settings)
+        messages = copy_messages(messages)
+        for message in messages:
+            message.pop(TRIMMING_KEY, None)
+        self.request = ModelRequest.from_keywords(messages, keywords, settings)
         if self.request.fields:
             refuse_reserved(self.request.fields.keys() - _ALLOWED, "A call")
 
@@ -109,6 +115,11 @@ class Completion(Operation):
         else:
             reply = method(without_surrogates(request.messages), **request.to_keywords())
         return _read_stream(reply, on_text) if stream and on_text else reply
+
+    def note_counts(self, info: ProviderInfo, response: LLMResponse) -> None:
+        # A batch's shared text moves before a request is sent, but not before it is replayed.
+        if self.request.shared or not any(self._context.defaults.shared):
+            billing.note_counts(self.request, info, response)
 
     def prepare(self, providers: Sequence[ProviderInfo]) -> None:
         if sample := self._context.defaults.sample:

@@ -135,7 +135,8 @@ def stream(awaitable: Awaitable[T], *, on_leave: OnLeave = "cancel") -> RunStrea
         awaitable: A pattern's call, not yet awaited, such as `react_loop(provider, task, tools)`.
         on_leave: What leaving the block early does. `"cancel"` cancels the run, and a call in
             flight is charged its worst case. `"finish"` starts nothing new, and waits for the calls
-            and tools in flight, so that their true cost is known.
+            and tools in flight, so that their true cost is known. A Kit's turn whose last call
+            finishes in this way is stored whole, with the text that was not read.
     """
     if on_leave not in ("cancel", "finish"):
         if inspect.iscoroutine(awaitable):

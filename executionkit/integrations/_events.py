@@ -5,7 +5,8 @@ from typing import NamedTuple, get_args
 
 from ..observability import DeltaKind, TraceEvent
 
-NOTES = ("budget_wait", "budget_overrun", "retry")  # Events that neither start nor end a span.
+# Events that neither start nor end a span.
+NOTES = ("budget_wait", "budget_overrun", "retry", "history_trimmed")
 DELTAS = get_args(DeltaKind)  # The pieces of a streamed reply.
 MAX_NAME = 120
 

@@ -13,6 +13,7 @@ Spans:
   reply from a journal. These add to no metric.
 
 `budget_wait` and `budget_overrun` are events on the attempt's span, and `retry` on its parent.
+`history_trimmed` is an event on the tool loop's span.
 
 Metrics:
 

@@ -23,10 +23,12 @@ class Contents(NamedTuple):
     Attributes:
         old_limits: The commonest `max_tokens` in its format 1 rows, which are found by that too.
             `None` if it has no such rows.
+        has_format_2: Whether any row is of format 2 or 1.
     """
 
     spent: spend.ByModel
     old_limits: list[int] | None
+    has_format_2: bool
     batches: dict[str, StoredBatch]
 
 
@@ -134,7 +136,10 @@ def _check_rows(db: sqlite3.Connection) -> Contents:
         spent: spend.ByModel = {model: decode_charge(each) for model, each in stored.items()}
     else:
         spent = old.spend_by_model(stored)
-    return Contents(spent, old.limits, read_batches(db))
+    has_format_2 = db.execute("""SELECT 1 FROM entries WHERE substr(body, 9, 6) = '{"v":2'""")
+    return Contents(
+        spent, old.limits, bool(old.limits or has_format_2.fetchone()), read_batches(db)
+    )
 
 
 def explain(path: Path, error: Exception) -> JournalError:

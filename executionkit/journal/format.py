@@ -3,7 +3,7 @@
 
 SQLite's `user_version` is the format. Each JSON value follows its CRC-32, written as 8 hex digits.
 `spend.total` maps each model to a charge, as `decode_charge` reads it. Each body in `entries` has
-`"v": 2`. The row's `path` says what else the body has:
+`"v": 3`. The row's `path` says what else the body has:
 
 - A branch's path: A call, tool run or approval. It has the digests of its `request`. Once it has
   ended, it has its `cost`, and either its `value` or the type of its `error` and its `status`. A
@@ -17,7 +17,9 @@ SQLite's `user_version` is the format. Each JSON value follows its CRC-32, writt
 - `#results DIGEST`: The digest of a tool's `result` that a caller with no name got.
 - `#batches`: An open vendor `batch`, with the fields of `StoredBatch`.
 
-`format_1` describes the earlier format. Opening such a file for writing marks it as format 2.
+A row of format 2 has the same fields, but a tool loop made its requests by other rules, which
+`patterns.react_loop._history` keeps to while it replays such rows. `format_1` describes the first
+format. Opening an earlier file for writing marks it as format 3, and leaves its rows as they are.
 """
 
 import hashlib
@@ -30,7 +32,7 @@ from .._amounts import ZERO, Charge, Spend
 from .._util.frozen import plain
 from ..types import LLMResponse, ToolCall
 
-VERSION = 2
+VERSION = 3
 APPLICATION_ID = int.from_bytes(b"EKIT")
 
 SCHEMA = (

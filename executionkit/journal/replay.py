@@ -116,6 +116,9 @@ class CallRecord:
         for item in self._entry.place.items:
             item.replies[row.key] = row.number, row.is_format_1
         response, span = decode_response(row.body["value"]), Span(self._context)
+        self._call.replayed_format = row.body.get("v", 1)
+        if len(providers := self._call.providers) == 1:  # Else it is not known whose count this is.
+            self._call.operation.note_counts(providers[0], response)
         about = {**ProviderInfo(self._call.provider).describe(), "attempt": 1, "replayed": True}
         await span.emit("llm_call_start", about, {"messages": tuple(self._request.messages)})
         if deltas := self._call.deltas(span):
@@ -135,7 +138,9 @@ class CallRecord:
         entry.session.unmatched = None
         row = next((each for each in rows if "value" in each.body), None)
         if row is None:
-            return rows[0] if entry.session.replay_only else None
+            is_overflow = rows[0].body.get("error") == errors.ContextLengthError.__name__
+            was_handled = is_overflow and self._call.handles_overflow
+            return rows[0] if entry.session.replay_only or was_handled else None
         self._has_reply = True
         if any(row.key in item.stale for item in entry.place.items):
             return None
@@ -143,6 +148,10 @@ class CallRecord:
             return row
         if self._max_tokens <= (row.body["request"] if row.is_format_1 else row.body)["max_tokens"]:
             return row
+        if self._call.handles_overflow and not row.is_format_1 and row.body["v"] > 2:
+            usage = decode_response(row.body["value"])._counts
+            if usage.is_complete and usage.output < 0.9 * row.body["max_tokens"]:
+                return row  # The window cut it, so a higher limit would not help.
         # A tool loop goes on after a cut call. With another reply, it would run its tools again.
         has_gone_on = row.body["value"]["tool_calls"] and await entry.session.read(
             lambda db: any(queries.tools_after(db, row.number, entry.path, self._origin))
@@ -224,7 +233,7 @@ def _body_of(facts: Mapping[str, Any], outcome: object, charge: Charge) -> dict[
         more = {name: facts[name] for name in kept if name in facts}
         return {"value": encode_response(outcome), "cost": cost, **more}
     if isinstance(outcome, errors.LLMError) and not facts["has_reply"]:
-        # Only a strict replay uses this. The message is left out: it might quote a key.
+        # The message is left out: it might quote a key.
         return {"error": type(outcome).__name__, "status": outcome.status, "cost": cost}
     return None
 

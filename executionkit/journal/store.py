@@ -67,7 +67,7 @@ class Store:
         with contextlib.ExitStack() as closing:
             self._db, contents = connect(path, writable, closing)
             self._disconnect = closing.pop_all().close
-        self._settled, self.old_limits, self.batches = contents
+        self._settled, self.old_limits, self.has_format_2, self.batches = contents
         self.watched: dict[str, Any] = {}
         self.path, self.stat, self.pid = path, path.stat(), os.getpid()
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -207,13 +207,18 @@ class PatternRun:
         if raised and raised is not error:
             raise raised
 
+    def _call(
+        self, provider: LLMProvider, messages: Messages, keywords: dict[str, Any], **about: Any
+    ) -> Call:
+        """The call that `reply` would make, with more arguments."""
+        context, keywords = CONTEXT.get(), self._with_options(keywords)
+        operation = Completion(context, messages, keywords.pop("settings"), keywords)
+        return Call(operation, provider, context, **about)
+
     async def _reply(
         self, provider: LLMProvider, messages: Messages, keywords: dict[str, Any], **about: Any
     ) -> LLMResponse:
-        """`reply`, with more arguments for its `Call`."""
-        context, keywords = CONTEXT.get(), self._with_options(keywords)
-        operation = Completion(context, messages, keywords.pop("settings"), keywords)
-        return await run_call(Call(operation, provider, context, **about))
+        return await run_call(self._call(provider, messages, keywords, **about))
 
     def _count_earlier(self, spent: Charge) -> Account:
         """Call this before it is entered. Returns the account that adds up the whole run."""

@@ -16,10 +16,17 @@ HIDDEN_PROMPT = 1024  # Vendors explain tools and schemas to the model in a prom
 # The vendor writes the definition of a tool such as bash. Anthropic lists up to 1,234 tokens for
 # one, and 7,550 for a toolset.
 PER_VENDOR_TOOL, PER_TOOLSET = 2048, 12_000
+CACHE_MARKS = "cache_control", "prompt_cache_options", "prompt_cache_breakpoint"
 _NUMBER = int | float
 _JSON = json.JSONEncoder(
     ensure_ascii=False, default=lambda each: dict(each) if isinstance(each, Mapping) else str(each)
 )
+as_json = _JSON.encode
+
+
+def added_bound(messages: Sequence[Mapping[str, Any]], has_hidden_prompt: bool) -> int:
+    """For messages that follow a prompt of a known size. The vendor's own text may change too."""
+    return PER_REQUEST + HIDDEN_PROMPT * has_hidden_prompt + sum(map(_message_size, messages))
 
 
 def input_bound(messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> int:
@@ -59,5 +66,5 @@ def _message_size(message: Mapping[str, Any]) -> int:
 
 def size_of(value: object) -> int:
     if not isinstance(value, str):
-        value = _JSON.encode(value)
+        value = as_json(value)
     return len(value) if value.isascii() else len(value.encode(errors="surrogatepass"))

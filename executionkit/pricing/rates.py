@@ -12,6 +12,8 @@ from ..types import Price
 class Pricing:
     """A fixed price. `options` are a request's fields, with the provider's `extra_body`."""
 
+    context_window: int | None = None  # The price table lists this too.
+
     def __init__(self, price: Price) -> None:
         self._rates = Rates.of(price)
 

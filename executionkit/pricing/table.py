@@ -61,6 +61,7 @@ class TablePricing(Pricing):
         percents: Mapping[str, int],
     ) -> None:
         self._model, self._factor, self._is_batch = model, factor, is_batch
+        self.context_window = model.context_window
         self._tiers_at = functools.lru_cache(maxsize=64)(self._read)
         self._listed = {pair for each in model.price_variants or () for pair in each.when.items()}
         tiers = {value for name, value in self._listed if name == "service_tier"}

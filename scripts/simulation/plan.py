@@ -10,7 +10,7 @@ from typing import Any
 from executionkit import Budget, RateLimit
 from scripts.simulation.vendor import FAULTS
 
-LEAVES = ("complete", "consensus", "refine", "own pattern", "own stream", "batch")
+LEAVES = ("complete", "consensus", "refine", "own pattern", "own stream", "batch", "long loop")
 BRANCHES = ("gather", "fan_out", "scope", "kit", "pipe", "react", "cancel", "stream", "batch")
 _LIMITS: dict[str, list[Any]] = {
     "usd": [Decimal(amount) for amount in ("0.3", "0.08", "0.02", "0.008", "0.003", "0.0005")],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import threading
+import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
@@ -57,7 +58,7 @@ class Vendor:
         default_max_tokens: int | None,
     ) -> None:
         self.rate_limit, self.default_max_tokens = rate_limit, default_max_tokens
-        self.gateway_timeouts = 0
+        self.gateway_timeouts, self._seed, self._sealed = 0, seed, dict[str, int]()
         self.on_request: Callable[[], None] = lambda: None
         self._dice, self._faults, self._tick = random.Random(seed), faults, tick
 
@@ -98,8 +99,8 @@ class Vendor:
     ) -> LLMResponse:
         """Bill a reply before it is sent, anywhere up to the worst that a tokenizer could do."""
         dice = self._dice
-        size = sum(len((each.get("content") or "").encode()) + 8 for each in messages)
-        prompt = dice.choice([size // 4 + 1, size + 128])
+        hidden = dice.choice([0, 1024 if options["tools"] else 0]) + dice.choice([1, 128])
+        prompt = hidden + sum(map(self._tokens_of, messages))
         read, written = dice.choice([(0, 0), (prompt // 2, 0), (0, prompt)])
         wanted = dice.choice([5, 5, 20, 20, 60, 200, 200, 900])
         output = min(wanted, options["max_tokens"])
@@ -112,13 +113,28 @@ class Vendor:
             "cache_creation_input_tokens": written,
             "output_tokens": output,
         }
-        calls = dice.randrange(3) if options["tools"] else 0
+        tool = options["tools"] and options["tools"][0]["function"]["name"]
+        calls = dice.randrange(3) + (tool == "read") if tool else 0
+        echo = {}
+        if tool == "read":
+            # Only a reply with no usage must have a seal that is as long as its reasoning.
+            seal = f"{dice.getrandbits(64):x}" * (1 if report_usage else output)
+            self._sealed[seal], usage["reasoning_tokens"] = output, output
+            echo = {"reasoning_details": [{"type": "reasoning.encrypted", "data": seal}]}
         return LLMResponse(
             dice.choice(["Score: 4", "Score: 9", "no idea"]),
-            [ToolCall(str(n), "delegate", {}) for n in range(calls)],
+            [ToolCall(str(n), tool, {}) for n in range(calls)],
             "stop" if output == wanted else "length",
             usage if report_usage else {},
+            echo=echo,
         )
+
+    def _tokens_of(self, message: dict[str, Any]) -> int:
+        """As with a real tokenizer, a message has the same count in every request."""
+        text = (message.get("content") or "").encode()
+        seals = (each["data"] for each in message.get("reasoning_details", ()))
+        reasoning = sum(self._sealed.get(each, 0) for each in seals)
+        return reasoning + (len(text) + 8) // (1 if zlib.crc32(text, self._seed) % 2 else 4)
 
 
 def _bill(**amounts: Any) -> None:

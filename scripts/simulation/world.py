@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import functools
 import math
+import random
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -155,6 +156,10 @@ class World:
                 provider, range(node.number + 6), item, max_concurrency=width, **options
             )
 
+        async def read() -> str:
+            return f"{dice.random()} é" * dice.choice([1, 40, 150])
+
+        dice = random.Random(self.plan.seed + node.number)
         steps = [functools.partial(step, child) for child in node.children]
         tool = ek.Tool("delegate", "", {}, delegate, timeout=node.number * 3 * self.tick)
         patterns: dict[str, Callable[..., Awaitable[PatternResult[Any]]]] = {
@@ -163,6 +168,12 @@ class World:
             "consensus": functools.partial(ek.consensus, num_samples=node.number),
             "refine": functools.partial(ek.refine_loop, max_iterations=2),
             "react": functools.partial(ek.react_loop, tools=[tool], max_rounds=2),
+            "long loop": functools.partial(
+                ek.react_loop,
+                tools=[ek.Tool("read", "", {}, read)],
+                max_rounds=node.number + 1,
+                max_history_tokens=dice.choice([None, None, 1500]),
+            ),
             "pipe": lambda provider, prompt, **options: ek.pipe(
                 provider, prompt, *steps, **options
             ),

@@ -155,3 +155,16 @@ async def test_a_key_of_the_first_stored_format_still_works(team, vendors, serve
     for digit, status in ("1", 200), ("2", 401):
         async with team.client(f"ek-{digit * 48}") as client:
             assert (await client.post(CHAT_PATH, json=CHAT)).status_code == status
+
+
+async def test_a_long_conversation_uses_most_of_its_keys_cap(vendors, team, serve):
+    vendors.set(min_cache_tokens=10**9)
+    key, said, status = team.add(), [], 200
+    serve()
+    async with team.client(key) as client:
+        while status == 200:
+            said += [{"role": "user", "content": "word " * 1600}]
+            body = {"model": "small", "messages": said, "max_tokens": 500}
+            status = (await client.post("/openai/v1/chat/completions", json=body)).status_code
+            said += [{"role": "assistant", "content": "At nine."}]
+    assert 0.85 <= vendors.usd <= 1

@@ -270,6 +270,8 @@ async def test_the_manual_lists_every_event_with_its_keys():
 
     async def everything(provider):
         await ek.consensus(provider, "q", max_tokens=9, max_cost=Budget(output_tokens=10))
+        said = [ek.user_message("a"), ek.assistant_message("b")]
+        await ek.react_loop(provider, "q", messages=said, max_history_messages=1)
         with pytest.raises(ek.PermanentError):
             await Pipeline([clerk, failing]).run("q")
 
@@ -277,7 +279,5 @@ async def test_the_manual_lists_every_event_with_its_keys():
     async with ek.stream(kit.run(everything)) as run:
         full = {event.kind: set(event.payload) async for event in run}
     keys = {event.kind: set(event.payload) for event in plain}
-    kinds = set(listed)
-    del listed["history_trimmed"]  # Its line links to another page, and lists no keys.
     assert listed == {k: [keys.get(k, set()), full[k] - keys.get(k, set())] for k in full}
-    assert kinds == set(typing.get_args(ek.EventKind))
+    assert set(listed) == set(typing.get_args(ek.EventKind))

@@ -49,7 +49,7 @@ def sql(path, statement):
 
 def test_a_closed_journal_is_one_file_with_its_format_version(path):
     assert list(folder(path)) == [path.name]
-    assert sql(path, "PRAGMA user_version") == (2,)
+    assert sql(path, "PRAGMA user_version") == (3,)
 
 
 @posix
@@ -80,7 +80,7 @@ def overwrite(path, offset, data):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda path: sql(path, "PRAGMA user_version = 3"), "newer format 3"),
+        (lambda path: sql(path, "PRAGMA user_version = 4"), "newer format 4"),
         (lambda path: path.write_text("id,text\n1,hello\n"), "not a journal"),
         (lambda path: (path.unlink(), sql(path, "CREATE TABLE mine (x)")), "not a journal"),
         (lambda path: os.truncate(path, 5000), "corrupt"),

@@ -5,6 +5,7 @@ import datetime
 import enum
 import functools
 import json
+import re
 import threading
 from typing import Annotated, Literal
 
@@ -245,10 +246,10 @@ async def test_a_sync_tool_that_overruns_does_not_hold_the_loop():
 
 
 async def test_a_long_result_is_cut_to_the_limit_and_says_so():
-    big = Tool("big", "", {}, lambda: "x" * 1000)
+    big = Tool("big", "", {}, lambda: "start" + "x" * 987 + "3 FAILED")
     [seen] = await observe([big], ("big", {}), max_observation_chars=100)
     assert len(seen) == 100
-    assert seen.endswith("[truncated from 1,000 characters]")
+    assert re.fullmatch(r"startx+\n\[truncated from 1,000 characters\]\nx+3 FAILED", seen)
 
 
 async def test_a_tools_calls_count_and_its_budget_error_keeps_the_transcript():

@@ -108,6 +108,8 @@ class Relay(Operation):
             self.secrets.clean_error(error)
             self.failure = error
             raise
+        if not self._only_reads:  # Here, while the reply still has its sealed reasoning.
+            billing.note_counts(self.request, info, reply)
         return (
             self._to_keep(reply)
             if journal_in(self._context) or self._context.trace.listeners

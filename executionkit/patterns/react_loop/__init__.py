@@ -26,11 +26,13 @@ from .._branches import run_branches
 from .._run import CommonOptions, PatternRun, lists_options, whole_text
 from .._steps import T
 from ..structured import NO_SCHEMA, Schema
-from ._history import History, Message, Summarizer, is_system
+from ._history import History, Limits
 from ._options import OnCheckpoint, check_loop_options
 from ._record import INTERRUPTED, LOOP, NOT_RUN, LoopRecord, Observation, OpenCall, rejected
 from ._replies import MAX_REPAIRS, Replies
+from ._summaries import Summarizer
 from ._toolbox import Toolbox, Tools
+from ._window import Message, cut_middle, is_system, text_tokens
 
 
 @lists_options
@@ -48,6 +50,7 @@ async def react_loop(
     tool_timeout: float | None = None,
     max_tool_calls_per_round: int = 32,
     max_history_messages: int | None = None,
+    max_history_tokens: int | None = None,
     summarizer: Summarizer | None = None,
     approval_gate: ApprovalGate | None = None,
     redact_trace_args: bool = True,
@@ -63,6 +66,10 @@ async def react_loop(
     in a result. A reply that is empty, is only reasoning, or has a tool call written as text is no
     answer, and the model is asked again.
 
+    When the prompt grows too long, old tool results are shortened, and then old messages are
+    dropped. The system prompt, the task and the latest exchange are always sent, and a tool call
+    is never parted from its results. The transcript stays whole.
+
     Args:
         provider: Takes the calls. With tools, it needs `supports_tools`.
         prompt: The task: text, or a list of messages.
@@ -72,15 +79,19 @@ async def react_loop(
             to 3 times within `max_rounds`.
         resume: The `state` of an error, to go on from. It holds the conversation. Give the tools
             and the options again; a system prompt that is given replaces the stored one. A state
-            can be used once, and `max_cost` counts what was spent before it.
+            can be used once. `max_cost` counts what was spent before it, but the result's `cost`
+            and `max_rounds` do not.
         decisions: For calls that wait in `resume`, by id: `True`, `False` or an `ApprovalDecision`.
         max_rounds: The most model calls.
-        max_observation_chars: A longer tool result is cut to this, with a note saying so.
+        max_observation_chars: A longer tool result is cut to this. It keeps its start and its end.
         tool_timeout: Seconds for each tool call, in place of the tool's own timeout.
         max_tool_calls_per_round: Calls past this in one reply are rejected.
-        max_history_messages: The most messages to send. The system message, the task and the
-            latest exchange are always sent, and a tool call is never parted from its results.
-        summarizer: `async (messages) -> str`, whose text stands in for trimmed messages.
+        max_history_messages: The most messages to send. Past it, up to half of them are dropped at
+            once, oldest first.
+        max_history_tokens: About the most tokens to send. `None` is three quarters of the model's
+            window, and if that is not known, the loop makes room at the first overflow.
+        summarizer: `async (messages) -> str`, whose text stands in for dropped messages. It is
+            given its last summary and what has been dropped since, with no files of tools.
         approval_gate: Asked before each tool call.
         redact_trace_args: With `False`, every listener gets the tools' arguments.
         temperature: For each call.
@@ -91,16 +102,18 @@ async def react_loop(
     Returns:
         The final text, or with `schema`, its value. Its metadata holds `rounds`, `tool_calls_made`,
             `rejected_tool_calls`, `truncated_responses`, `truncated_observations`,
-            `messages_trimmed`, `summarized` (how many times), `messages` (the whole transcript)
-            and `termination_reason`.
+            `messages_trimmed`, `results_shortened`, `summarized` (how many times), `messages` (the
+            whole transcript) and `termination_reason`.
 
     Raises:
         ApprovalPendingError: The gate deferred a call. The round's other tools have finished.
         ApprovalTimeoutError: The gate got no decision in time.
         BudgetExhaustedError: The budget ran out. `partial` holds the transcript so far.
+        ContextLengthError: Even what is always sent does not fit. It names the largest part.
         LLMError: The provider failed.
         MaxIterationsError: There was no answer in `max_rounds`. `partial` holds the transcript.
         PatternError: The final text was cut at `max_tokens`.
+        TypeError: There are tools, and the provider has no `supports_tools`.
     """
     check_loop_options(locals())
     run = PatternRun("react_loop", provider, temperature=temperature, **options)
@@ -113,31 +126,37 @@ async def react_loop(
     with resumable(resume, decisions), open_part(LOOP, LoopRecord) as part:
         part.keep_spend(run)
         record = open_record(part, prompt, messages, options.get("system"))
-        history = History(record.messages, record.trimming, max_history_messages, summarizer)
+        limits = Limits(max_history_messages, max_history_tokens, summarizer)
+        history = History(run, provider, record, limits, text_tokens({"content": offered.schemas}))
         toolbox = Toolbox(offered, part, record, tool_timeout, approval_gate, redact_trace_args)
         rounds = Rounds(record, toolbox, max_tool_calls_per_round, max_observation_chars)
         cut: list[dict[str, Any]] = []
+
+        def facts() -> dict[str, Any]:
+            return {**record.counts, **history.facts(), "messages": tuple(record.messages)}
 
         async def run_tools() -> None:
             with private_calls():
                 await rounds.finish()
                 if on_checkpoint:
                     number = record.counts["rounds"] - 1
-                    await call_inline(on_checkpoint, number, plain(_facts(record)))
+                    await call_inline(on_checkpoint, number, plain(facts()))
 
         async with run:
             run.partial = lambda: (*record.messages, *rounds.results(), *cut)
             if record.answer is not None:
-                return run.result(replies.read(record.answer), **_facts(record))
+                return run.result(replies.read(record.answer), **facts())
+            await history.open()
             if record.calls:
                 await run_tools()
             for left in reversed(range(max_rounds)):
                 if record.handoff or len(replies.problems) > MAX_REPAIRS:
                     break
-                window, goes_on = await history.window(), left > 0 and history.has_room
-                reply = await replies.ask(window, had_calls=record.has_had_calls, goes_on=goes_on)
+                reply = await replies.ask(history, had_calls=record.has_had_calls, is_last=not left)
                 record.counts["rounds"] += 1
-                record.counts["truncated_responses"] += reply.was_truncated
+                record.counts["truncated_responses"] += reply is None or reply.was_truncated
+                if reply is None:
+                    continue
                 if reply.was_truncated and not reply.has_tool_calls:
                     cut.append(assistant_message(reply))
                     whole_text(reply)
@@ -146,26 +165,16 @@ async def react_loop(
                 if not reply.has_tool_calls:
                     record.messages.append(assistant_message(reply))
                     record.answer = reply.content
-                    return run.result(replies.value, **_facts(record))
+                    return run.result(replies.value, **facts())
                 rounds.begin(reply)
                 await run_tools()
             if record.handoff:  # Only an agent offers such a tool, and it takes no value.
-                return run.result(replies.value, handoff=record.handoff, **_facts(record))
-            ending = {"response": reply, "termination_reason": TerminationReason.MAX_ITERATIONS}
+                return run.result(replies.value, handoff=record.handoff, **facts())
+            reason = TerminationReason.MAX_ITERATIONS
+            ending: dict[str, Any] = {"response": reply, "termination_reason": reason}
             if replies.problems:
                 ending |= {"replies": tuple(replies.rejected), "problems": tuple(replies.problems)}
-            raise MaxIterationsError(
-                replies.why_stopped(max_rounds), metadata=_facts(record) | ending
-            )
-
-
-def _facts(record: LoopRecord) -> dict[str, Any]:
-    return {
-        **record.counts,
-        "messages_trimmed": record.trimming.trimmed,
-        "summarized": record.trimming.summaries,
-        "messages": tuple(record.messages),
-    }
+            raise MaxIterationsError(replies.why_stopped(max_rounds), metadata=facts() | ending)
 
 
 def open_record(
@@ -267,6 +276,11 @@ class Rounds:
     def _content(self, observation: Observation) -> Any:
         text, limit = observation.text, self._max_chars
         if len(text) > limit and not observation.is_in_doubt:
-            notice = f"\n[truncated from {len(text):,} characters]"
-            text = text[: limit - len(notice)] + notice if limit > len(notice) else text[:limit]
+            text = (_cut_end if self._record.trimming.is_format_2 else cut_middle)(text, limit)
         return to_parts([text, *observation.files]) if observation.files else text
+
+
+def _cut_end(text: str, limit: int) -> str:
+    """The form that a long result has in the requests of a journal in format 1 or 2."""
+    notice = f"\n[truncated from {len(text):,} characters]"
+    return text[: limit - len(notice)] + notice if limit > len(notice) else text[:limit]

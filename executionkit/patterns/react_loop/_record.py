@@ -70,13 +70,27 @@ class Trimming:
 
     Attributes:
         skipped: How many messages after the system messages are behind the window.
+        trimmed: How many of those are not sent.
         summary: The message that stands for them, if there is one.
+        unsummarized: How many of them no summary covers.
+        shortened: Tool results among this many messages after the system messages are sent short.
+            It is 0 until room has been made by tokens.
+        density: The vendor's count of the last prompt, as a percentage of the estimate.
+        fits: An estimated size that is likely to fit, once a prompt has overflowed.
+        summarizer_fits: The same, for what the summarizer is given.
+        is_format_2: Whether it is replaying records of an earlier format. `None` until it is known.
     """
 
     skipped: int = 0
     trimmed: int = 0
     summaries: int = 0
     summary: list[dict[str, Any]] = field(default_factory=list)
+    unsummarized: int = 0
+    shortened: int = 0
+    density: int = 100
+    fits: int | None = None
+    summarizer_fits: int | None = None
+    is_format_2: bool | None = None
 
 
 @record_of(LOOP)
