@@ -13,22 +13,7 @@ from typing import Any
 import executionkit
 from executionkit import patterns
 
-PATTERN_SLUGS = {
-    "batch": "batch",
-    "best_of": "best-of",
-    "cascade": "cascade",
-    "complete": "complete",
-    "consensus": "consensus",
-    "embed": "embed",
-    "map_reduce": "map-reduce",
-    "map_rows": "map-rows",
-    "pipe": "pipe",
-    "react_loop": "react-loop",
-    "refine_loop": "refine-loop",
-    "structured": "structured",
-    "workflow": "workflow",
-}
-IN_GUIDES = ("evaluate", "match_rows", "quote", "tune_cascade")  # They have no pattern's page.
+IN_GUIDES = ("evaluate", "quote", "tune_cascade")  # They are not in the table of patterns.
 COMMON = ("system", "max_tokens", "settings", "max_cost", "retry", "trace")
 # For each row of the README's figures: its source's heading and column, our row there, and a unit.
 README_ROWS = {
@@ -46,6 +31,7 @@ README_ROWS = {
     ),
     "CPU a call at 256 in flight": ("CPU for a call", "256", "Kit on httpx", " ms"),
 }
+MAX_WORDS = 28_000
 PEERS = "OpenAI SDK", "Pydantic AI"
 ROOT = Path(__file__).parents[1]
 
@@ -53,23 +39,18 @@ ROOT = Path(__file__).parents[1]
 def problems(root: Path = ROOT) -> Iterator[str]:
     exported = {name: getattr(patterns, name) for name in patterns.__all__}
     in_code = {name for name, each in exported.items() if inspect.iscoroutinefunction(each)}
-    for name in sorted((in_code | {"map_rows", "pipe"}) ^ PATTERN_SLUGS.keys()):
-        yield f"{name} is in only one of PATTERN_SLUGS and executionkit.patterns.__all__."
-    for name, slug in PATTERN_SLUGS.items():
+    in_code |= {"map_rows", "match_rows", "pipe"}
+    for name in sorted({*in_code, *IN_GUIDES}):
         if name in executionkit.__all__:
-            yield from _check_listings(root, name, slug)
             yield from _check_code(name, getattr(executionkit, name))
-            yield from _check_defaults(root, slug, getattr(executionkit, name))
         else:
             yield f"{name} is not exported from executionkit."
-    for name in IN_GUIDES:
-        yield from _check_code(name, getattr(executionkit, name))
-        if (row := _api_row(name)) not in _read(root / "docs/api/index.md"):
-            yield f"docs/api/index.md lacks: {row}"
+    yield from _check_listing(root, in_code)
+    yield from _check_size(root)
     yield from _check_figures(root)
     reference = "".join(_read(page) for page in (root / "docs").rglob("*.md"))
     for name in executionkit.__all__:
-        twin = name.removesuffix("_sync") in (*PATTERN_SLUGS, *IN_GUIDES) and name.endswith("_sync")
+        twin = name.removesuffix("_sync") in (*in_code, *IN_GUIDES) and name.endswith("_sync")
         if not twin and f"::: executionkit.{name}\n" not in reference:
             yield f"No page has the API entry ::: executionkit.{name}."
     for module in sorted((root / "executionkit").rglob("*.py")):
@@ -110,21 +91,28 @@ def _section(page: str, heading: str) -> str:
     return page.partition(f"\n## {heading}\n")[2].partition("\n#")[0]
 
 
-def _check_listings(root: Path, name: str, slug: str) -> Iterator[str]:
-    expected = {
-        f"docs/patterns/{slug}.md": f"::: executionkit.{name}\n",
-        "README.md": f"| [`{name}`](docs/patterns/{slug}.md) |",
-        "docs/patterns/index.md": f"| [`{name}`]({slug}.md) |",
-        "docs/api/index.md": _api_row(name),
-        "mkdocs.yml": f"- {name}: patterns/{slug}.md",
-    }
-    for file, text in expected.items():
-        if text not in _read(root / file):
-            yield f"{file} lacks: {text.strip()}"
+def _check_listing(root: Path, names: set[str]) -> Iterator[str]:
+    """The table of patterns links each one to its reference, and each Kit method named exists."""
+    folder = root / "docs/patterns"
+    rows = re.findall(r"^\| \[`(\w+)`\]\(([^#)]+).*", _read(folder / "index.md"), re.MULTILINE)
+    for name in sorted(names ^ dict(rows).keys()):
+        yield f"{name} is in only one of the code and docs/patterns/index.md."
+    for name, page in rows:
+        if f"::: executionkit.{name}\n" not in _read(folder / page):
+            yield f"{page} lacks the API entry of {name}."
+    for page in (root / "docs").rglob("*.md"):
+        for method in re.findall(r"\bkit\.(\w+)", _read(page)):
+            if (
+                not hasattr(executionkit.Kit(executionkit.MockProvider()), method)
+                and method != "md"
+            ):
+                yield f"{page.name} names kit.{method}, which a Kit lacks."
 
 
-def _api_row(name: str) -> str:
-    return f"| [`{name}`][executionkit.{name}] | `{name}_sync` |"
+def _check_size(root: Path) -> Iterator[str]:
+    pages = root / "README.md", *(root / "docs").rglob("*.md")
+    if (words := sum(len(_read(page).split()) for page in pages)) > MAX_WORDS:
+        yield f"The manual has {words:,} words, and may have {MAX_WORDS:,}. Remove edge cases."
 
 
 def _check_code(name: str, pattern: Callable[..., Any]) -> Iterator[str]:
@@ -138,33 +126,6 @@ def _check_code(name: str, pattern: Callable[..., Any]) -> Iterator[str]:
         described = rf"^\s+(\**{each}: |\*\*options: .*`{each}`)"
         if not re.search(described, pattern.__doc__ or "", re.MULTILINE):
             yield f"The docstring of {name} does not describe {each}."
-
-
-def _check_defaults(root: Path, slug: str, pattern: Callable[..., Any]) -> Iterator[str]:
-    """A page with no table of parameters leaves them to the docstring."""
-    if not (own := _table(root / f"docs/patterns/{slug}.md", "Parameters")):
-        return
-    documented = _table(root / "docs/patterns/index.md", "Common parameters") | own
-    for name, parameter in inspect.signature(pattern).parameters.items():
-        stated, actual = documented.pop(name, None), _default(parameter)
-        if stated != actual and (stated is not None or name not in ("provider", "prompt")):
-            yield f"docs/patterns/{slug}.md must give `{actual}` for {name}, not {stated}."
-    for name in documented:
-        yield f"docs/patterns/{slug}.md describes {name}, which is no parameter."
-
-
-def _default(parameter: inspect.Parameter) -> str:
-    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-        return ""
-    if parameter.default is parameter.empty:
-        return "required"
-    return getattr(parameter.default, "__name__", repr(parameter.default).replace("'", '"'))
-
-
-def _table(page: Path, heading: str) -> dict[str, str]:
-    """Each parameter's default, from the table under a heading."""
-    section = _section(_read(page), heading)
-    return dict(re.findall(r"^\| `\**(\w+)` \| ?`?([^|`]*?)`? \|", section, re.MULTILINE))
 
 
 def _read(path: Path) -> str:

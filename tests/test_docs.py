@@ -16,7 +16,7 @@ import pytest
 from executionkit.cli import main
 from executionkit.cli.status import Status
 from scripts import check_doc_facts
-from tests import files, services
+from tests import files, manual, services
 from tests.warm import WarmInterpreter
 
 ROOT = Path(__file__).parents[1]
@@ -124,7 +124,7 @@ def test_a_script_that_fails_is_noticed_and_leaves_nothing_behind(run, tmp_path)
 @pytest.mark.parametrize("block", list(blocks()))
 def test_a_block_runs_and_prints_what_its_page_says(block, run, tmp_path):
     code, needs = block["code"], block["needs"]
-    assert needs in (None, "vendor", *STAND_INS, *SERVERS)
+    assert needs in (None, *STAND_INS, *SERVERS)
     if needs == "local" and not importlib.util.find_spec("mistralrs"):
         pytest.skip("needs the local extra")
     (tmp_path / "receipt.png").write_bytes(files.picture())
@@ -166,13 +166,26 @@ def test_the_readmes_command_labels_the_bundled_reviews_with_no_key(tmp_path):
         assert sum(expected == row["answer"] for row, expected in pairs) >= 6
 
 
-def test_the_commands_page_lists_every_flag_and_exit_status():
+def test_the_commands_page_lists_every_command_and_exit_status():
     page = (ROOT / "docs" / "command.md").read_text(encoding="utf-8")
-    flags = {name for each in main.commands.values() for flag in each.params for name in flag.opts}
-    assert set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE)) == {
-        e for e in flags if e[0] == "-"
-    }
+    assert [name for name in main.commands if f"`{name}`" not in page] == []
     assert set(map(int, re.findall(r"^\| (\d+) \|", page, re.MULTILINE))) == set(Status)
+
+
+def test_every_flag_in_the_manual_exists_and_has_help():
+    commands = [*main.commands.values(), *main.commands["keys"].commands.values()]
+    flags = [flag for each in commands for flag in each.params if flag.opts[0].startswith("--")]
+    assert [flag.opts for flag in flags if not flag.help] == []
+    known = {"--help", *(name for flag in flags for name in flag.opts)}
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+        for line in re.findall(r"\bexecutionkit [a-z]+ ([^`\n]*)", text):
+            assert set(re.findall(r"--[a-z-]+", line.partition(" -- ")[0])) <= known, page
+
+
+def test_every_script_for_the_stand_in_belongs_to_an_example():
+    examples = [each.values[0]["code"] for each in blocks()]
+    assert [piece for piece, _ in manual.scripts() if not any(piece in e for e in examples)] == []
 
 
 def test_the_docs_and_the_code_agree():
@@ -182,22 +195,20 @@ def test_the_docs_and_the_code_agree():
 @pytest.mark.parametrize(
     ("file", "old", "new", "complaint"),
     [
-        ("docs/patterns/pipe.md", "::: executionkit.pipe", "", "pipe.md lacks"),
-        ("README.md", "[`batch`]", "[`bulk`]", "README.md lacks"),
+        ("docs/patterns/chains.md", "::: executionkit.pipe", "", "chains.md lacks"),
         (
             "docs/benchmarks.md",
-            "| And [vendor batches](vendor-batches.md) |",
+            "| And [vendor batches](discounts.md#vendor-batches) |",
             "| And [vendor batches] | 1 |",
             "README.md must say",
         ),
         ("README.md", " ms |", "1 ms |", "README.md must say"),
         ("README.md", "| CPU a call", "| More | 1 | 2 | 3 |\n| CPU a call", "no source"),
-        ("docs/patterns/index.md", "(cascade.md)", "(x.md)", "index.md lacks"),
-        ("docs/api/index.md", "`pipe_sync`", "", "api/index.md lacks"),
-        ("mkdocs.yml", "- best_of:", "- best:", "mkdocs.yml lacks"),
-        ("docs/api/core.md", "::: executionkit.Kit\n", "", "API entry"),
-        ("docs/patterns/batch.md", "`32`", "`64`", "`32` for max_concurrency"),
-        ("docs/patterns/batch.md", "| `progress`", "| `bar`", "no parameter"),
+        ("docs/patterns/index.md", "(cascade.md)", "(x.md)", "x.md lacks"),
+        ("docs/patterns/index.md", "[`batch`]", "[`bulk`]", "batch is in only one"),
+        ("docs/basics.md", "kit.complete", "kit.ask", "a Kit lacks"),
+        ("docs/api/kit.md", "::: executionkit.Kit\n", "", "API entry"),
+        pytest.param("docs/index.md", "# exec", "word " * 28_000, "may have", id="too long"),
         ("executionkit/__init__.py", '"ApprovalDeniedError",', '"Z",', "out of order"),
     ],
 )
@@ -210,9 +221,7 @@ def test_the_fact_check_notices_drift(file, old, new, complaint, tmp_path):
     assert complaint in "\n".join(check_doc_facts.problems(tmp_path))
 
 
-def test_the_fact_check_notices_a_missing_slug_or_twin(monkeypatch):
-    monkeypatch.delitem(check_doc_facts.PATTERN_SLUGS, "cascade")
+def test_the_fact_check_notices_a_missing_twin(monkeypatch):
     monkeypatch.setattr("executionkit.pipe_sync", len)
     found = "\n".join(check_doc_facts.problems())
-    assert "cascade is in only one" in found
     assert "pipe has no sync twin" in found

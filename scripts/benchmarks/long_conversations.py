@@ -5,7 +5,7 @@ Usage: python -m scripts.benchmarks.long_conversations
 The model calls a tool in each of 100 rounds, and each result has 12,000 characters. The stand-ins
 count four characters as a token, and bill $3 and $15 a million, with a tenth of $3 for a cached
 token. Exits with 1 if under 80% of a loop's input was read from the cache, or a summarizer ran more
-than once in ten rounds. It then runs loops that never end under a cap of $1, and prints their bills.
+than once in ten rounds. It then prints the bills of endless loops under a cap of $1.
 """
 
 from __future__ import annotations
