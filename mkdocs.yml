@@ -12,6 +12,8 @@ theme:
       scheme: slate
       primary: blue grey
 
+extra_css: [extra.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
