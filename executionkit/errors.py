@@ -13,6 +13,9 @@ GATEWAY_TIMEOUTS = (504, 524, 598)
 class ExecutionKitError(Exception):
     """Base of the library's errors.
 
+    If `asyncio.timeout` ends a pattern, read `cost` and `partial` from the `TimeoutError`'s
+    `__context__`.
+
     Attributes:
         cost: The whole cost of the pattern that the error left.
         metadata: Details. Where patterns nest, `inner_partials` holds the `partial` of each

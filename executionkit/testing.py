@@ -255,6 +255,17 @@ _CHECKS = {check.__name__.removeprefix("_"): check for check in _IN_ORDER}
 CHECKS: tuple[str, ...] = tuple(_CHECKS)
 """The names of the checks, to parametrize a test with.
 
-They are `usage`, `bad_arguments`, `retry`, `partial_cost`, `call_budget`, `token_budget`,
-`concurrency`, `cancellation`, `truncation`, `metadata` and `resume`.
+Each check demands that the pattern does the following:
+
+- `usage`: It makes the stated calls, passes `max_tokens` on, and reports what was billed.
+- `bad_arguments`: It raises `ValueError` or `TypeError` before any call.
+- `retry`: It survives a transient error, and counts the retry.
+- `partial_cost`: It reports what was billed, whichever call fails.
+- `call_budget` and `token_budget`: It stays within its own budget and an enclosing budget, and
+  raises `BudgetExhaustedError`.
+- `concurrency`: It stays within `max_concurrency`.
+- `cancellation`: It stops during any call, and leaves no task or reservation.
+- `truncation`: It never returns a cut reply as its value.
+- `metadata`: It gives the stated keys and `termination_reason`, and passes `trace` on.
+- `resume`: It gives the same result from a journal, and pays for no call twice.
 """

@@ -250,7 +250,8 @@ class RateLimit(Frozen):
     Attributes:
         requests_per_minute: Attempts are spaced evenly at this rate.
         tokens_per_minute: The most in any 60 seconds. An attempt counts as its worst case
-            until its usage is known.
+            until its usage is known. An attempt whose worst case is above this limit is still
+            sent, but only when no other tokens count against the last 60 seconds.
         max_concurrency: The most attempts in flight.
     """
 

@@ -27,6 +27,9 @@ class FallbackProvider(Closable):
     round in which all of them fail uses one. Any other permanent error, or a budget error, is
     raised, and is never tried elsewhere.
 
+    If a provider of your own wraps this one, your provider's `price` and `rate_limit` apply, and
+    those of the providers in this list do not.
+
     Args:
         first: The provider to prefer.
         *others: The ones to try after it.
