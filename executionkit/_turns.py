@@ -17,7 +17,8 @@ from .engine.scope import CONTEXT, changed_waits
 from .engine.waits import may_wait
 from .patterns.react_loop import react_loop
 from .patterns.react_loop._record import says_not_run
-from .patterns.react_loop._window import is_system
+from .patterns.react_loop._stored import stored_trimmings, without_trimming
+from .patterns.react_loop._window import Transcript, is_system
 from .types import PatternResult, TokenUsage
 
 Messages: TypeAlias = list[dict[str, Any]]
@@ -117,14 +118,19 @@ def add_turn(messages: Messages, transcript: Sequence[dict[str, Any]], is_resume
     said = [at for at, each in enumerate(messages) if not is_system(each)]
     since = said[sum(not is_system(each) for each in transcript[:start]) :]
     # A resumed team goes through its finished turns again.
-    if not is_resumed and [messages[at] for at in since[: len(turn)]] == turn:
+    if not is_resumed and _are_same([messages[at] for at in since[: len(turn)]], turn):
         return
-    for at in (at for at in since if messages[at : at + 2] == turn[:2]):
+    for at in (at for at in since if _are_same(messages[at : at + 2], turn[:2])):
         rest = list(itertools.takewhile(lambda each: each["role"] != "user", messages[at + 1 :]))
         if rest and rest[-1].get("content") in (_STOPPED, _WAITING):  # It was added in part.
             del messages[at : at + 1 + len(rest)]
             break
     messages += turn
+    stored_trimmings(Transcript(messages))  # An old summary may hold text that has been edited out.
+
+
+def _are_same(some: Messages, others: Messages) -> bool:
+    return list(map(without_trimming, some)) == list(map(without_trimming, others))
 
 
 def keep_trimming(messages: Messages, transcript: Sequence[dict[str, Any]]) -> None:

@@ -4,13 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._attachments import has_attachment, to_parts
+from ..engine.messages import TRIMMING_KEY
+from ..patterns.react_loop._history import PINNED
 from .types import Message, Role
 
 
-def as_sent(messages: Sequence[Message], agent: str) -> list[dict[str, Any]]:
-    """One system message and then turns that alternate, which is all that some servers take."""
+def as_sent(
+    messages: Sequence[Message], agent: str, pins_task: bool = False
+) -> list[dict[str, Any]]:
+    """One system message and then turns that alternate, which is all that some servers take.
+
+    Others' replies become the user's turns. `pins_task` tells a tool loop which one the user wrote.
+    """
     ordered = sorted(messages, key=lambda message: message.role is not Role.SYSTEM)
     turns: list[tuple[str, list[Any]]] = []
+    task = None
     for number, message in enumerate(ordered, 1):
         role, text = message.role, message.content
         parts = message.parts or [text]
@@ -24,10 +32,14 @@ def as_sent(messages: Sequence[Message], agent: str) -> list[dict[str, Any]]:
             turns[-1][1].extend(parts)
         else:
             turns.append((role.value, list(parts)))
-    return [
+        task = len(turns) - 1 if message.role is Role.USER else task
+    sent: list[dict[str, Any]] = [
         {"role": role, "content": to_parts(parts) if has_attachment(parts) else "\n\n".join(parts)}
         for role, parts in turns
     ]
+    if pins_task and task is not None:
+        sent[task][TRIMMING_KEY] = PINNED
+    return sent
 
 
 # In the metadata of a message that asks for a decision: the options for constrained output.

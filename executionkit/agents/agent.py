@@ -416,7 +416,7 @@ class AgentRun:
             loop = RecordedLoop(tools=tools, schema=self._schema, **options)
             try:
                 with part.with_parts(is_fixed=True):
-                    sent = as_sent(messages, agent.name)
+                    sent = as_sent(messages, agent.name, pins_task=not agent.max_history_messages)
                     return await self._run.step(loop.step)(agent._provider(), sent)
             finally:
                 if (kept := self._team.tool_results) is not None:

@@ -88,11 +88,8 @@ class Call:
         typed_output: Says that the reply is to be JSON.
         is_continued: Whether a later call is likely to begin with this one's prompt.
         caller_retries: Whether the caller may ask again after a failure, as a call of its own.
-        handles_overflow: Whether the caller goes on with a shorter prompt if this one is too long.
-            A journal then replays that error, so that the run takes the same way again.
         providers: Every provider that may take it.
         replayed_input: If its reply was replayed, the input tokens that it once reserved.
-        replayed_format: If its reply was replayed, the format of its record.
         attempt_stages: Are added to the stages of each attempt.
     """
 
@@ -103,11 +100,9 @@ class Call:
     typed_output: TypedOutput | None = None
     is_continued: bool = False
     caller_retries: bool = False
-    handles_overflow: bool = False
     providers: list[ProviderInfo] = dataclasses.field(init=False)
     record: Record | None = None
     replayed_input: int | None = None
-    replayed_format: int | None = None
     series: Series | None = None
     outage: OutageWait | None = None
     attempt_stages: Mapping[Order, AttemptStage] | None = None

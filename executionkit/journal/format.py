@@ -18,7 +18,7 @@ SQLite's `user_version` is the format. Each JSON value follows its CRC-32, writt
 - `#batches`: An open vendor `batch`, with the fields of `StoredBatch`.
 
 A row of format 2 has the same fields, but a tool loop made its requests by other rules, which
-`patterns.react_loop._history` keeps to while it replays such rows. `format_1` describes the first
+`patterns.react_loop._recorded` keeps to while it replays such rows. `format_1` describes the first
 format. Opening an earlier file for writing marks it as format 3, and leaves its rows as they are.
 """
 

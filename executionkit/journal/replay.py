@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import itertools
 import sqlite3
+from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from .. import errors
 from .._amounts import LOCK, NOTHING, ONE_CALL, ZERO, Charge, Spend
@@ -13,7 +14,7 @@ from .._attachments import text_of
 from .._parsing.repair import CANNOT_BE_USED
 from ..engine.attempt import Call
 from ..engine.budget.reservations import Reservation
-from ..engine.place import Origin
+from ..engine.place import Counts, Origin
 from ..engine.provider_info import ProviderInfo
 from ..engine.scope import Context
 from ..engine.stages import Order, Proceed
@@ -116,7 +117,6 @@ class CallRecord:
         for item in self._entry.place.items:
             item.replies[row.key] = row.number, row.is_format_1
         response, span = decode_response(row.body["value"]), Span(self._context)
-        self._call.replayed_format = row.body.get("v", 1)
         if len(providers := self._call.providers) == 1:  # Else it is not known whose count this is.
             self._call.operation.note_counts(providers[0], response)
         about = {**ProviderInfo(self._call.provider).describe(), "attempt": 1, "replayed": True}
@@ -138,9 +138,7 @@ class CallRecord:
         entry.session.unmatched = None
         row = next((each for each in rows if "value" in each.body), None)
         if row is None:
-            is_overflow = rows[0].body.get("error") == errors.ContextLengthError.__name__
-            was_handled = is_overflow and self._call.handles_overflow
-            return rows[0] if entry.session.replay_only or was_handled else None
+            return rows[0] if entry.session.replay_only else None
         self._has_reply = True
         if any(row.key in item.stale for item in entry.place.items):
             return None
@@ -148,10 +146,6 @@ class CallRecord:
             return row
         if self._max_tokens <= (row.body["request"] if row.is_format_1 else row.body)["max_tokens"]:
             return row
-        if self._call.handles_overflow and not row.is_format_1 and row.body["v"] > 2:
-            usage = decode_response(row.body["value"])._counts
-            if usage.is_complete and usage.output < 0.9 * row.body["max_tokens"]:
-                return row  # The window cut it, so a higher limit would not help.
         # A tool loop goes on after a cut call. With another reply, it would run its tools again.
         has_gone_on = row.body["value"]["tool_calls"] and await entry.session.read(
             lambda db: any(queries.tools_after(db, row.number, entry.path, self._origin))
@@ -222,6 +216,16 @@ async def replay_or_record(
         raise
 
 
+async def has_reply(call: Call) -> bool:
+    """Whether the journal has a reply for a call, which is not counted as having been made."""
+    session, place = journal_in(call.context), call.context.place
+    assert session
+    counts = ChainMap({}, session.counts if place.counts is None else place.counts)
+    context = call.context._replace(place=place._replace(counts=cast(Counts, counts)))
+    rows = await CallRecord(dataclasses.replace(call, context=context))._rows
+    return any("value" in row.body for row in rows)
+
+
 def _is_from_user(message: dict[str, Any]) -> bool:
     return message["role"] == "user" and not text_of(message).startswith(CANNOT_BE_USED)
 
@@ -233,7 +237,7 @@ def _body_of(facts: Mapping[str, Any], outcome: object, charge: Charge) -> dict[
         more = {name: facts[name] for name in kept if name in facts}
         return {"value": encode_response(outcome), "cost": cost, **more}
     if isinstance(outcome, errors.LLMError) and not facts["has_reply"]:
-        # The message is left out: it might quote a key.
+        # Only a strict replay uses this. The message is left out: it might quote a key.
         return {"error": type(outcome).__name__, "status": outcome.status, "cost": cost}
     return None
 

@@ -80,10 +80,13 @@ class Reported:
 
 
 def _digests(request: ModelRequest, facts: Mapping[str, Any]) -> list[int]:
-    """For each message, one of the request up to there. None if its count could change."""
+    """For each message, a digest of the request up to there. Empty if a count could change."""
     fields = {**facts, **request.to_keywords(), "max_tokens": None, "temperature": None}
     is_routed = any(word in str(facts["model"]).lower() for word in ("auto", "router"))
-    if is_routed or any(fields.get(name) not in (None, "disabled") for name in _EDITS_THE_PROMPT):
+    has_unread_tools = any(each.get("defer_loading") for each in request.tools or ())
+    if is_routed or has_unread_tools:
+        return []
+    if any(fields.get(name) not in (None, "disabled") for name in _EDITS_THE_PROMPT):
         return []
     fields["tools"] = list(map(_digest, request.tools or ()))
     digest, digests = hash((_digest(fields), request.shared)), []

@@ -2,7 +2,9 @@
 
     python scripts/benchmarks/votes.py FOLDER [--shuffles 10] [--plot docs/img/votes.png]
 
-FOLDER holds one JSON Lines file for each set in `SETS`; missing sets are left out. A line is
+FOLDER holds these files, each ending in .jsonl: gsm8k_gpt4omini, date_gpt35, date_gpt35_pot (the
+second prompt), letters_gpt35, math500_nemotron9b, gpqa_nemotron9b and aime_nemotron9b. Missing sets
+are left out. A line is
 `{"gold": ..., "samples": [...], "strong": ...}`: the right answer, each sample's answer (`null`
 if it had none), and optionally a stronger model's. docs/benchmarks.md names the sources.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from executionkit import ContextLengthError, Kit, ModelProfile, assistant_messag
 from executionkit.agents import Agent, Message
 from scripts.benchmarks import long_conversations as long
 from scripts.vendors import AnthropicVendor, OpenAIVendor
-from tests.files import picture
+from tests.files import pdf, picture
 from tests.journal import long_job
 from tests.support import asks, posix, reply
 
@@ -33,7 +34,7 @@ def tokens(messages):
 class Model:
     """It reads parts until it has had `rounds` of them, `width` at a time."""
 
-    supports_tools, model = True, "small"
+    supports_tools, model, default_max_tokens = True, "small", 1000
 
     def __init__(self, window=8000, rounds=0, width=1, is_known=False, density=1):
         self.window, self.rounds, self.width, self.density = window, rounds, width, density
@@ -41,7 +42,7 @@ class Model:
         self.sent, self.overflows = [], 0
 
     async def complete(self, messages, tools=None, **options):
-        if (count := tokens(messages) * self.density) > self.window:
+        if (count := int(tokens(messages) * self.density)) > self.window:
             self.overflows += 1
             raise ContextLengthError("Too long.", status=400)
         self.sent.append(messages)
@@ -121,7 +122,7 @@ async def test_a_loop_makes_room_says_so_and_keeps_its_transcript(is_known, widt
     assert f"{removed} earlier messages were removed" in sent[1]["content"]
     assert f"read ({removed // (width + 1) * width})" in sent[1]["content"]
     trims = [each.payload for each in events if each.kind == "history_trimmed"]
-    assert sum(each["messages_removed"] for each in trims) == removed > 0
+    assert trims[-1]["messages_trimmed"] == removed > 0
     assert all(each["tokens_after"] < each["tokens_before"] for each in trims)
 
 
@@ -129,8 +130,8 @@ async def test_old_results_are_shortened_before_any_message_is_dropped():
     model = Model(rounds=14, is_known=True)
     result = await react_loop(model, "Read all.", [read], max_rounds=15)
     assert (result.metadata["messages_trimmed"], len(model.sent[-1])) == (0, 29)
-    short = [each["content"] for each in model.sent[-1] if "shortened from" in str(each)]
-    assert len(short) == result.metadata["results_shortened"] > 0
+    short = [each["content"] for each in model.sent[-1] if "middle was removed" in str(each)]
+    assert len(short) == result.metadata["messages_shortened"] > 0
     assert short[0].startswith("Part 1.")
     assert short[0].endswith("end of 1")
 
@@ -207,6 +208,7 @@ def test_each_message_is_sent_or_was_summarized_exactly_once(turns, messages, li
         return sorted(
             each.get("tool_call_id") or (each["content"] or str(each["tool_calls"][0]["id"]))[:2]
             for each in messages
+            if not str(each["content"]).startswith("x")  # The rest of one that came in parts.
         )
 
     window = model.sent[-1][1 + bool(summarizer.given) :]
@@ -229,11 +231,12 @@ async def test_a_restored_conversation_keeps_its_summary_and_what_it_learned(is_
 
 @pytest.mark.parametrize("options", [{}, {"max_history_messages": 6}])
 async def test_a_past_that_is_many_windows_long_is_summarized_in_pieces(options):
-    past = [*chat(range(200)), *chat([200], chars=50_000), *chat([201])]
+    past = [*chat(range(200)), *chat([200], chars=50_000), *chat(range(201, 230))]
     summarizer, kit = Summarizer(window=3000), Kit(Model(), messages=past)
     await kit.turn("Hello.", summarizer=summarizer, **options)
     assert summarizer.originals[:400] == past[:400]
-    assert "truncated from 50,000 characters" in summarizer.originals[400]["content"]
+    parts = [each["content"] for each in summarizer.originals[400:] if each["role"] == "user"]
+    assert "".join(parts).startswith(past[400]["content"])
     assert all(
         each[0]["content"].endswith(f"S{n}") for n, each in enumerate(summarizer.given[1:], 1)
     )
@@ -295,26 +298,6 @@ async def test_the_error_names_the_part_that_cannot_fit(options, part):
     assert list(e.value.partial)[bool(options.get("system")) :][:6] == chat(range(3))
 
 
-async def test_the_remedy_for_large_results_works_and_runs_no_tool_again(tmp_path):
-    ran = []
-
-    def once(part: int) -> str:
-        ran.append(part)
-        return read(part)
-
-    def run(**options):
-        with ek.Journal(tmp_path / "j") as journal, ek.scope(journal=journal):
-            tools = [ek.tool(name="read")(once)]
-            return ek.react_loop_sync(Model(rounds=1, width=20), "Read.", tools, **options)
-
-    with pytest.raises(ContextLengthError, match="Lower max_observation_chars"):
-        await asyncio.to_thread(run)
-    assert ((await asyncio.to_thread(run, max_observation_chars=500)).value, len(ran)) == (
-        "Done.",
-        20,
-    )
-
-
 async def test_a_message_that_cannot_fit_costs_later_turns_nothing():
     kit = Kit(model := Model(is_known=True), messages=chat(range(40)))
     await kit.turn("One.")
@@ -328,7 +311,7 @@ async def test_a_reply_that_the_window_cut_is_asked_for_again_with_room():
     full = reply("The answer", 8000, 12, finish_reason="length")
     model = ek.MockProvider([full, "Done."])
     result = await react_loop(model, "Hello.", messages=chat(range(30)))
-    assert (result.value, result.metadata["truncated_responses"]) == ("Done.", 1)
+    assert (result.value, result.cost.llm_calls) == ("Done.", 2)
     assert len(model.last_call.messages) < 30
     with pytest.raises(ek.PatternError, match="cut at its limit"):
         await react_loop(model := ek.MockProvider([full]), "Hello.", messages=chat(range(30)))
@@ -388,11 +371,193 @@ def test_a_kill_and_a_resume_pay_for_nothing_twice_and_run_no_tool_twice(tmp_pat
 
 @pytest.mark.parametrize("version", [2, 3])
 async def test_a_kept_journal_replays_its_long_loops_and_goes_on(version, tmp_path):
-    """Release 0.2.0 overflowed in the last loop, and the loop now gets past that point."""
+    """Release 0.2.0 overflowed in the last loop. That request is sent again, and four more."""
     shutil.copy(DATA / f"format-{version}-history.journal", path := tmp_path / "journal")
     for is_first in True, False:
         provider, ran = ek.MockProvider([long_job.model]), []
         with ek.Journal(path) as journal, ek.scope(journal=journal):
-            assert await long_job.run(provider, ran) == ["Done."] * 17
+            assert await long_job.run(provider, ran) == ["Done."] * 26
         is_unfinished = is_first and version == 2
-        assert (ran, provider.call_count) == (([12, 13, 14], 4) if is_unfinished else ([], 0))
+        assert (ran, provider.call_count) == (([12, 13, 14], 5) if is_unfinished else ([], 0))
+
+
+async def test_a_resume_keeps_to_the_recorded_requests_after_the_limits_change(tmp_path):
+    ran, costs = [], []
+
+    @ek.tool(name="read")
+    def once(part: int) -> str:
+        ran.append(part)
+        return read(part)
+
+    changes = [
+        (Model(rounds=60), {"max_rounds": 30}),
+        (Model(rounds=60, is_known=True), {"max_rounds": 40}),
+        (Model(10**6, rounds=60), {"max_rounds": 50, "max_history_tokens": 3000}),
+        (Model(10**6, rounds=60), {"max_rounds": 55}),
+        (Model(rounds=60), {"max_rounds": 55}),
+    ]
+
+    async def summarize(messages):
+        return (await ek.complete(ek.MockProvider(["Gist."]), str(messages))).value
+
+    for model, options in changes:
+        with ek.Journal(tmp_path / "j") as journal, ek.scope(journal=journal):
+            with pytest.raises(ek.MaxIterationsError) as caught:
+                await react_loop(model, "Read.", [once], summarizer=summarize, **options)
+        costs.append((caught.value.cost.llm_calls, caught.value.cost.input_tokens))
+    assert [len(model.sent) for model, _ in changes] == [30, 10, 10, 5, 0]
+    assert (ran, costs[-1]) == (list(range(1, 56)), costs[-2])
+
+
+async def test_an_overflow_that_ended_a_run_is_not_replayed(tmp_path):
+    with ek.Journal(tmp_path / "j") as journal:
+        with ek.scope(journal=journal), pytest.raises(ContextLengthError):
+            await react_loop(Model(window=1), "Hello.", messages=chat(range(10)))
+        with ek.scope(journal=journal):
+            await react_loop(model := Model(), "Hello.", messages=chat(range(10)))
+    assert len(model.sent[0]) == 21
+
+
+async def test_new_turns_in_a_journal_of_format_2_are_trimmed_in_steps(tmp_path):
+    shutil.copy(DATA / "format-2-history.journal", tmp_path / "j")
+    summarizer, model = Summarizer(), Model(10**6)
+    with ek.Journal(tmp_path / "j") as journal:
+        kit = Kit(model, journal=journal)
+        for number in range(60):
+            await kit.turn(str(number), max_history_messages=40, summarizer=summarizer)
+    assert len(summarizer.given) <= 6
+
+
+@pytest.mark.parametrize("options", [{}, {"max_history_tokens": 7000}])
+async def test_a_task_that_nearly_fills_the_window_leaves_room_for_small_rounds(options):
+    def small(part: int) -> str:
+        return "Found."
+
+    model, tools = Model(rounds=3, is_known=True), [ek.tool(name="read")(small)]
+    await react_loop(model, "x" * 26_000, tools, **options)
+    assert len(model.sent[-1]) == 7
+
+
+async def test_a_question_after_a_large_paste_is_sent_with_the_reply_and_the_earlier_chat():
+    kit = Kit(model := Model(10**6), messages=chat(range(30), chars=100))
+    for text in "Start " + "x" * 100_000 + " end", "Expand point 2.":
+        await kit.turn(text, max_history_tokens=20_000)
+    *earlier, paste, answer, _ = model.sent[-1]
+    assert (earlier, answer["content"]) == (chat(range(30), chars=100), "Done.")
+    assert re.fullmatch(r"Start x+\n\[The middle was removed.*\]\nx+ end", paste["content"])
+
+
+async def test_text_with_few_tokens_for_its_size_is_not_dropped_while_it_fits():
+    kit = Kit(model := Model(is_known=True, density=0.4))
+    for text in "x" * 40_000, "And page 2?", "And page 3?":
+        await (kit := restored(kit)).turn(text)
+    assert model.sent[-1] == said(kit.messages)[:-1]
+
+
+async def test_a_short_document_is_not_dropped_for_what_its_pages_could_cost():
+    model = ek.MockProvider(["Ok."])
+    model.profile = ModelProfile(context_window=128_000, page_tokens=37_000)
+    kit = Kit(model)
+    for text in ["Read this.", ek.Document(pdf(pages=6))], "And page 2?":
+        await kit.turn(text)
+    assert "file_data" in str(model.last_call.messages)
+
+
+async def test_a_summary_outlives_turns_that_cannot_fit_and_a_change_of_model():
+    summarizer, kit = Summarizer(), Kit(Model(), messages=chat(range(40)))
+    for _ in range(3):
+        with pytest.raises(ContextLengthError):
+            await kit.turn("x" * 40_000, summarizer=summarizer)
+    for name in "abab":
+        (model := Model()).model = name
+        await (kit := restored(kit, model)).turn("Hello.", summarizer=summarizer)
+    assert summarizer.originals == chat(range(40))
+
+
+async def test_what_one_turn_overflowed_does_not_limit_a_turn_with_other_limits():
+    kit = Kit(model := Model(window=1000), messages=chat(range(20)))
+    await kit.turn("One.", max_tokens=7000)
+    model.window = 8000
+    await kit.turn("Two.")
+    assert len(model.sent[-1]) == 43
+
+
+async def test_a_reply_cut_at_the_servers_own_limit_is_not_asked_for_again():
+    model = ek.MockProvider([reply("The answer", 20_000, 4096, finish_reason="length")])
+    with pytest.raises(ek.PatternError, match="cut at its limit"):
+        await react_loop(model, "Hello.", messages=chat(range(30)), max_tokens=16_000)
+    assert model.call_count == 1
+
+
+async def test_text_that_is_edited_out_leaves_the_stored_summaries():
+    async def summarize(messages):
+        return " ".join(each["content"][-8:] for each in messages)[:200] + " PIN 1234" * has_pin
+
+    kit, has_pin = Kit(Model(), messages=[ek.user_message("PIN 1234"), *chat([0])[1:]]), True
+    for number in range(12):
+        await kit.turn(str(number), max_history_messages=4, summarizer=summarize)
+    assert str(kit.messages).count(KEY) == 2
+    kit.messages[0], has_pin = ek.user_message("Removed."), False
+    await kit.turn("Hello.")
+    assert "1234" not in str(kit.messages)
+
+
+async def test_an_empty_summary_does_not_replace_the_last_one():
+    texts = ["Gist.", *[" "] * 99]
+
+    async def summarize(messages):
+        return texts.pop(0)
+
+    model = Model(rounds=60, is_known=True)
+    await react_loop(model, "Read.", [read], max_rounds=61, summarizer=summarize)
+    assert re.search(r"Gist\.\n\n\[\d+ earlier messages were", model.sent[-1][0]["content"])
+
+
+async def test_a_transcript_with_results_too_large_goes_on_with_a_lower_limit():
+    with pytest.raises(ContextLengthError, match=r"Pass \.partial as messages=") as caught:
+        await react_loop(model := Model(rounds=1, width=20), "Read.", [read])
+    options = {"messages": caught.value.partial, "max_observation_chars": 500}
+    result = await react_loop(model, tools=[read], **options)
+    assert (result.value, result.metadata["messages"][:-1]) == ("Done.", caught.value.partial)
+
+
+async def test_a_budget_that_refuses_a_long_prompt_names_the_remedy():
+    kit = Kit(Model(10**6), messages=chat(range(100)), max_cost=ek.Budget(input_tokens=50_000))
+    with pytest.raises(ek.BudgetExhaustedError, match="max_history_tokens"):
+        await kit.turn("Hello.")
+    assert (await kit.turn("Hello.", max_history_tokens=10_000)).value == "Done."
+
+
+async def test_an_agent_keeps_the_users_task_among_other_agents_replies():
+    replies = [Message.assistant("x" * 1000, "ab"[n % 2]) for n in range(1, 60)]
+    await Agent("a", model := Model(), max_history_tokens=3000).run(
+        [Message.user("Plan the trip."), *replies]
+    )
+    assert "Plan the trip." in str(model.sent[0])
+    assert tokens(model.sent[0]) < 3000
+
+
+async def test_a_cut_result_keeps_its_lines_whole():
+    lines = [f"{number:05} INFO" for number in range(5000)]
+    model = ek.MockProvider([asks(("log", {})), "Done."])
+    await react_loop(model, "Read.", [ek.Tool("log", "", {}, lambda: "\n".join(lines))])
+    seen = model.last_call.messages[-1]["content"].split("\n")
+    assert set(seen) - set(lines) == {"[truncated from 54,999 characters]"}
+    assert (seen[0], seen[-1]) == (lines[0], lines[-1])
+
+
+async def test_system_messages_alone_are_all_sent():
+    system = [ek.system_message("One."), ek.system_message("Two.")]
+    model = Model(rounds=20, is_known=True)
+    await react_loop(model, tools=[read], messages=system, max_rounds=21)
+    assert all(each[:2] == system for each in model.sent)
+
+
+@pytest.mark.slow
+async def test_a_loop_on_vendor_batches_makes_room_too():
+    with OpenAIVendor(long.model(window=12_000, rounds=8)) as vendor:
+        provider = ek.BatchedProvider(
+            long.provider_for(vendor), price=long.PRICE, poll_seconds=0.01
+        )
+        result = await react_loop(provider, "Read.", [long.read_log], max_rounds=9)
+    assert (result.value, len(vendor.billed)) == ("Done.", 9)

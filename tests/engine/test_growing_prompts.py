@@ -153,3 +153,9 @@ def test_a_long_conversation_on_a_metered_client_uses_most_of_its_cap(api):
                     endpoint.create(model="small", messages=said, max_tokens=500)
                 said += [assistant_message("ok")]
     assert 0.85 <= vendor.usd <= 1
+
+
+async def test_tools_that_the_vendor_loads_later_count_at_their_bytes():
+    tools = [{"name": "search", "description": "x" * 9000, "defer_loading": True}]
+    await (model := Counting(reply(input_tokens=10_000))).reserved_for(FIRST, tools=tools)
+    assert await model.reserved_for(LATER, tools=tools) > 50_000

@@ -40,5 +40,9 @@ async def run(provider, ran, rounds=14):
     for number, parts in enumerate([0, 1, 7, 0, 0, 2, 0, 8, 1, 0, 0, 0, 0, 0]):
         task = f"Read {parts} parts, turn {number}."
         results.append(await kit.turn(task, [read], summarizer=summarize, **options))
+    for number in range(9):
+        kit = ek.Kit(provider, messages=kit.messages if number else None)
+        task = f"Read {number % 2} parts, restored {number}."
+        results.append(await kit.turn(task, [read], summarizer=summarize, **options))
     results.append(await kit.react(f"Read {rounds} whole parts.", [read], max_rounds=99))
     return [each.value for each in results]

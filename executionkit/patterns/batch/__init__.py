@@ -45,7 +45,7 @@ async def batch(
         progress: Show done, failed, rate, spend, the projected total, time left and any open
             vendor batches.
         item_id: Gives the str or number by which a journal knows an item. By default that is its
-            whole content, so that a change to any part of it makes it a new item.
+            whole content, so that after any change its tools run again. Equal requests replay.
         max_outage: For how many seconds to wait for a provider that has stopped answering, under
             the default `retry`. `None` is no limit.
         temperature: Given to the step if it takes it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from ..._attachments import text_of, to_parts
@@ -17,6 +17,7 @@ from ...engine.deltas import private_calls
 from ...engine.messages import assistant_message, to_messages, tool_message, user_message
 from ...engine.provider_info import ProviderInfo
 from ...errors import ApprovalPendingError, MaxIterationsError
+from ...journal import journal_in
 from ...journal.actions import acting_on
 from ...observability import new_span_id
 from ...provider import LLMProvider
@@ -66,9 +67,9 @@ async def react_loop(
     in a result. A reply that is empty, is only reasoning, or has a tool call written as text is no
     answer, and the model is asked again.
 
-    When the prompt grows too long, old tool results are shortened, and then old messages are
-    dropped. The system prompt, the task and the latest exchange are always sent, and a tool call
-    is never parted from its results. The transcript stays whole.
+    When the prompt grows too long, old tool results and long user messages are shortened, and
+    then old messages are dropped. The system prompt, the task and the latest round of tools are
+    always sent, and a tool call is never parted from its results. The transcript stays whole.
 
     Args:
         provider: Takes the calls. With tools, it needs `supports_tools`.
@@ -88,8 +89,8 @@ async def react_loop(
         max_tool_calls_per_round: Calls past this in one reply are rejected.
         max_history_messages: The most messages to send. Past it, up to half of them are dropped at
             once, oldest first.
-        max_history_tokens: About the most tokens to send. `None` is three quarters of the model's
-            window, and if that is not known, the loop makes room at the first overflow.
+        max_history_tokens: About the most tokens to send. `None` is most of the model's window.
+            If that is not known, the loop makes room at the first overflow.
         summarizer: `async (messages) -> str`, whose text stands in for dropped messages. It is
             given its last summary and what has been dropped since, with no files of tools.
         approval_gate: Asked before each tool call.
@@ -102,7 +103,7 @@ async def react_loop(
     Returns:
         The final text, or with `schema`, its value. Its metadata holds `rounds`, `tool_calls_made`,
             `rejected_tool_calls`, `truncated_responses`, `truncated_observations`,
-            `messages_trimmed`, `results_shortened`, `summarized` (how many times), `messages` (the
+            `messages_trimmed`, `messages_shortened`, `summarized` (how many times), `messages` (the
             whole transcript) and `termination_reason`.
 
     Raises:
@@ -126,8 +127,9 @@ async def react_loop(
     with resumable(resume, decisions), open_part(LOOP, LoopRecord) as part:
         part.keep_spend(run)
         record = open_record(part, prompt, messages, options.get("system"))
-        limits = Limits(max_history_messages, max_history_tokens, summarizer)
-        history = History(run, provider, record, limits, text_tokens({"content": offered.schemas}))
+        limits = Limits(max_history_messages, max_history_tokens, max_observation_chars, summarizer)
+        definitions = sum(text_tokens({"content": each}) for each in offered.schemas)
+        history = History(run, provider, record, limits, definitions)
         toolbox = Toolbox(offered, part, record, tool_timeout, approval_gate, redact_trace_args)
         rounds = Rounds(record, toolbox, max_tool_calls_per_round, max_observation_chars)
         cut: list[dict[str, Any]] = []
@@ -154,9 +156,7 @@ async def react_loop(
                     break
                 reply = await replies.ask(history, had_calls=record.has_had_calls, is_last=not left)
                 record.counts["rounds"] += 1
-                record.counts["truncated_responses"] += reply is None or reply.was_truncated
-                if reply is None:
-                    continue
+                record.counts["truncated_responses"] += reply.was_truncated
                 if reply.was_truncated and not reply.has_tool_calls:
                     cut.append(assistant_message(reply))
                     whole_text(reply)
@@ -170,8 +170,7 @@ async def react_loop(
                 await run_tools()
             if record.handoff:  # Only an agent offers such a tool, and it takes no value.
                 return run.result(replies.value, handoff=record.handoff, **facts())
-            reason = TerminationReason.MAX_ITERATIONS
-            ending: dict[str, Any] = {"response": reply, "termination_reason": reason}
+            ending = {"response": reply, "termination_reason": TerminationReason.MAX_ITERATIONS}
             if replies.problems:
                 ending |= {"replies": tuple(replies.rejected), "problems": tuple(replies.problems)}
             raise MaxIterationsError(replies.why_stopped(max_rounds), metadata=facts() | ending)
@@ -220,6 +219,7 @@ class Rounds:
     ) -> None:
         self._record, self._toolbox = record, toolbox
         self._max_calls, self._max_chars = max_calls, max_chars
+        self._cut: Callable[[str, int], str] = cut_middle
 
     def begin(self, reply: LLMResponse) -> None:
         if reply.was_truncated:  # Its arguments may be cut too, and still look whole.
@@ -249,6 +249,11 @@ class Rounds:
             except ApprovalPendingError as error:
                 waiting.append(error)  # Raised here, it could hide another call's error.
 
+        if (journal := journal_in()) and journal.store.has_format_2 and record.recorded_as:
+            from ._recorded import cut_end, is_in_format_2
+
+            is_old = await is_in_format_2(journal, record.recorded_as[0])
+            self._cut = cut_end if is_old else cut_middle
         branches = [functools.partial(observe, *each) for each in enumerate(record.calls)]
         with acting_on(record.recorded_as):
             await run_branches(branches, len(branches), [])
@@ -276,11 +281,5 @@ class Rounds:
     def _content(self, observation: Observation) -> Any:
         text, limit = observation.text, self._max_chars
         if len(text) > limit and not observation.is_in_doubt:
-            text = (_cut_end if self._record.trimming.is_format_2 else cut_middle)(text, limit)
+            text = self._cut(text, limit)
         return to_parts([text, *observation.files]) if observation.files else text
-
-
-def _cut_end(text: str, limit: int) -> str:
-    """The form that a long result has in the requests of a journal in format 1 or 2."""
-    notice = f"\n[truncated from {len(text):,} characters]"
-    return text[: limit - len(notice)] + notice if limit > len(notice) else text[:limit]

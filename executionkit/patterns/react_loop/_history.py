@@ -1,271 +1,285 @@
-"""Deciding when a loop makes room in its prompt, and what it leaves out.
+"""Sending a loop's requests, and making room in them when they near the model's window."""
 
-Room is made seldom and in large steps, since each step loses the prefix that the vendor has cached.
-Only the transcript and the counts in replies decide it, so a replayed run sends the same requests.
+from __future__ import annotations
 
-A journal in format 1 or 2 holds requests that were trimmed one message at a time, and never ahead
-of an overflow. While a loop's replies come from such records, it asks in that way.
-"""
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-import math
-from typing import NamedTuple
-
-from ..._attachments import text_of
-from ...engine.messages import user_message
+from ..._request import ModelRequest
+from ...engine.attempt import Call
+from ...engine.call import run_call
+from ...engine.messages import TRIMMING_KEY
 from ...engine.provider_info import read_providers
-from ...errors import ContextLengthError
+from ...errors import BudgetExhaustedError, ContextLengthError
 from ...journal import journal_in
 from ...provider import LLMProvider
 from ...types import LLMResponse
 from .._run import PatternRun
 from ._record import LoopRecord, Trimming
+from ._steps import count_sent, make_room, start_by_count
 from ._stored import store_trimming, stored_trimmings, without_trimming
-from ._summaries import SUMMARY_PREFIX, Summarizer, summary_of, to_summarize
-from ._window import Cut, Message, Transcript, text_tokens
+from ._summaries import Summarizer, summarize_some
+from ._window import Message, Transcript, count_system, cut_results, text_tokens
 
-WINDOW_SHARE = 0.75  # The rest is for the reply, and for error in the estimate.
-_LIMIT_SHARE = 0.9  # Of `max_history_tokens`, for the same error.
-ROUNDS_PER_SUMMARY = 10
-_FEWEST_MESSAGES = 8  # A step under `max_history_messages` leaves at least this many.
+if TYPE_CHECKING:
+    from ._recorded import RecordedRequest
+
+# Given the messages to send, and whether the next request may begin with them.
+CallFor: TypeAlias = Callable[[list[Message], bool], Call]
+
+PINNED = "pinned"  # As a message's `TRIMMING_KEY`, it has that message always sent.
+_SHARE = 0.9  # Of a limit in tokens. The rest is for error in the estimate.
 _SMALL_TOKENS = 1000  # Such a prompt fits any model, and is mostly the vendor's own text.
-_SMALLEST_PIECE = 200
 
 
 class Limits(NamedTuple):
     messages: int | None
     tokens: int | None
+    result_chars: int
     summarizer: Summarizer | None
 
 
 class History:
     """What one loop sends of its transcript. Sizes are those that `Transcript` estimates."""
 
+    _spare: Trimming | None = None  # An earlier turn's, which this one has not needed yet.
+    _is_first = False  # Whether the next request is the first after an earlier turn's trimming.
+
     def __init__(
-        self,
-        run: PatternRun,
-        provider: LLMProvider,
-        record: LoopRecord,
-        limits: Limits,
-        tools_tokens: int,
+        self, run: PatternRun, provider: LLMProvider, record: LoopRecord, limits: Limits, tools: int
     ) -> None:
-        self._run, self._record, self._limits, self._tools = run, record, limits, tools_tokens
-        self._info = info = read_providers(provider)[0]
-        self._said = Transcript(record.messages, info.profile)
-        self._learned_under = f"{info.name} {info.profile.context_window} {limits.tokens}"
+        self._run, self._record, self._limits, self._tools = run, record, limits, tools
+        self._providers, said = read_providers(provider), record.messages
+        for at, each in enumerate(said[count_system(said) :]):
+            record.pinned = at if each.get(TRIMMING_KEY) == PINNED else record.pinned
+        self._said = Transcript(said, record.pinned)
 
     async def open(self) -> None:
-        """Go on from the trimming that an earlier turn stored, unless everything now fits."""
-        said, record = self._said, self._record
-        await said.measure()
-        if record.trimming == Trimming() and not record.counts["rounds"]:
-            stored = stored_trimmings(said.messages[said.head :], self._learned_under)
-            usable = (
-                each for each in stored if not (self._limits.summarizer and each.unsummarized)
-            )
-            done = record.trimming = next(usable, record.trimming)
-            if done.skipped or done.shortened:
-                whole, limit = Cut(said.head, said.head), await self._token_limit()
-                is_over = limit is not None and self._tokens(whole) > limit
-                if not is_over and self._start_by_count(len(said.messages)) == said.head:
-                    record.trimming = Trimming(fits=done.fits, density=done.density)
-        done, journal = record.trimming, journal_in()
-        done.trimmed = len(said.dropped(said.head, self._cut.start))
-        may_be_old = done.is_format_2 is not False and self._limits.tokens is None
-        done.is_format_2 = bool(may_be_old and journal and journal.store.has_format_2)
+        """Go on from the trimming that an earlier turn stored, unless everything may now fit."""
+        info, (settings, max_tokens) = self._providers[0], self._run._defaults()
+        request = ModelRequest([], max_tokens, None, None, None, settings, {})
+        self._max_tokens = max_tokens or info.output_limits(request).default
+        facts = info.name, info.profile.context_window, self._max_tokens, self._limits.tokens
+        self._learned_under = " ".join(map(str, facts))
+        await self._said.measure()
+        if self._done == Trimming() and not self._record.counts["rounds"]:
+            stored = stored_trimmings(self._said, self._learned_under)
+            usable = (each for each in stored if not (self._limits.summarizer and each.has_gap))
+            self._spare, self._is_first = next(usable, None), bool(stored)
+            if self._spare:
+                self._done = Trimming(density=self._spare.density, overflow=self._spare.overflow)
+        self._stored_density = self._done.density
 
-    async def window(self) -> list[Message]:
-        """The messages to send next."""
-        said = self._said
-        await said.measure()
-        old, limit = self._cut, await self._token_limit()
-        cut = old._replace(start=max(old.start, self._start_by_count(len(said.messages))))
-        if limit is not None and self._tokens(cut) > limit:
-            cut = self._with_room(cut, limit)
-        if cut != old:
-            await self._trim(cut, limit)
-        return said.window(self._cut, self._preface())
-
-    @property
-    def has_room(self) -> bool:
-        """Whether `max_history_messages` lets the next request begin with this one's messages."""
-        most, sent = self._limits.messages, self._count(self._cut.start, len(self._said.messages))
-        return most is None or sent + 2 <= most
-
-    @property
-    def can_shrink(self) -> bool:
-        return self._tokens(self._cut) > self._tokens(self._smallest)
-
-    def note_reply(self, reply: LLMResponse, replayed_format: int | None) -> None:
-        done, tokens, counts = self._done, self._tokens(self._cut), reply._counts
-        before = done.is_format_2, done.density
-        done.is_format_2 = self._limits.tokens is None and (replayed_format or 3) < 3
-        if counts.is_complete and tokens >= _SMALL_TOKENS:
-            done.density = min(max(100 * counts.input // tokens, 100), 400)
-        # A later turn must know if the estimate let too much be sent, or the old way has ended.
-        is_over = done.density > before[1] and counts.input > (self._limits.tokens or counts.input)
-        if is_over or (before[0] and not done.is_format_2 and done.summary):
-            self._store()
-
-    def note_overflow(self) -> None:
-        fits = self._tokens(self._cut) * 4 // 5
-        self._done.fits = max(min(fits, self._done.fits or fits), 1)
-
-    def too_large(self, error: ContextLengthError) -> ContextLengthError:
-        """The error for a prompt that overflowed with nothing more to leave out."""
-        said, done, end = self._said, self._done, len(self._said.messages)
-        if not done.summary:  # A later turn need not do without what this one has left out.
-            said.messages[-1] = without_trimming(said.messages[-1])
-        task = 0 if said.task is None else said.between(said.task, said.task + 1)
-        results = said.between(said.latest + 1, end)
-        reply = 0 if said.latest == said.task else said.between(said.latest, said.latest + 1)
-        fewer = "Lower max_observation_chars or max_tool_calls_per_round"
-        parts = [
-            (said.between(0, said.head), "the system prompt", "Shorten it"),
-            (self._tools, "the tools' definitions", "Offer fewer tools"),
-            (task, "the task", "Shorten it"),
-            (sum(map(text_tokens, done.summary)), "the summary", "Have summarizer write less"),
-            (reply, "the model's latest message", "Lower max_tokens"),
-            (results, "the latest tool results", fewer),
-        ]
-        tokens, name, remedy = max(parts)
-        share = f"{tokens * done.density // 100:,} of {self._in_tokens(self._cut):,} tokens"
-        return ContextLengthError(
-            f"The prompt does not fit the context window of {self._info.name}, and nothing more "
-            f"can be left out. Its largest part is {name}, with about {share}. {remedy}, or use a "
-            f"model with a larger window. The provider's error was: {error}",
-            status=error.status,
-        )
+    async def send(self, call_for: CallFor, extra: int) -> LLMResponse:
+        """The next reply. `extra` is the tokens that `call_for` adds to the messages."""
+        await self._said.measure()
+        before, spent = self._done, self._run._scope._account.settled
+        recorded = self._recorded(call_for)
+        noted = await recorded.noted() if recorded else None
+        if noted:
+            await self._change_to(noted)
+        elif not (recorded and await self._follows(recorded)):
+            await self._make_room()
+        was_cut = cuts_latest = False
+        while True:
+            if recorded and self._done != noted and (self._done != before or self._is_first):
+                recorded.note(self._done, self._run._scope._account.settled.minus(spent))
+            try:
+                reply = await run_call(self._call(call_for, self._done, cuts_latest))
+            except BudgetExhaustedError as error:
+                if self._can_shrink and self._tokens(self._done) > 4 * self._max_tokens:
+                    error.args = (f"{error} Or send less, with max_history_tokens.",)
+                raise
+            except ContextLengthError as error:
+                if not self._can_shrink:
+                    if cuts_latest or not self._has_long_results:
+                        raise self._too_large(error, extra) from error
+                    cuts_latest = True
+            else:
+                if was_cut or not (self._can_shrink and await self._filled_window(reply)):
+                    self._is_first = False
+                    await self._learn_density(reply)
+                    return reply
+                was_cut = True
+            self._done = replace(self._done, overflow=self._tokens(self._done))
+            await self._make_room()
 
     def facts(self) -> dict[str, int]:
-        done, shortened = self._done, self._said.count_shortened(self._cut)
-        counts = {"messages_trimmed": done.trimmed, "results_shortened": shortened}
-        return {**counts, "summarized": done.summaries}
+        return {
+            "messages_trimmed": len(self._said.dropped(0, self._done.skipped)),
+            "messages_shortened": self._said.count_shortened(self._done),
+            "summarized": self._done.summaries,
+        }
 
     @property
     def _done(self) -> Trimming:
         return self._record.trimming
 
-    @property
-    def _cut(self) -> Cut:
-        return Cut(self._said.head + self._done.skipped, self._said.head + self._done.shortened)
+    @_done.setter
+    def _done(self, done: Trimming) -> None:
+        self._record.trimming = done
+
+    def _call(self, call_for: CallFor, done: Trimming, cuts_latest: bool = False) -> Call:
+        window, most = self._said.window(done), self._limits.messages
+        window = cut_results(window, self._limits.result_chars) if cuts_latest else window
+        sent = count_sent(self._said, done.skipped, self._has_preface)
+        return call_for(window, most is None or sent + 2 <= most)
+
+    def _tokens(self, done: Trimming) -> int:
+        fixed = self._tools + sum(map(text_tokens, done.summary))
+        return fixed + self._said.tokens(done.skipped, done.shortened)
 
     @property
-    def _smallest(self) -> Cut:
-        return Cut(self._said.latest, self._said.latest)
+    def _least(self) -> int:
+        """The size of what is always sent."""
+        latest = self._said.latest
+        return self._tokens(replace(self._done, skipped=latest, shortened=latest))
 
-    def _tokens(self, cut: Cut) -> int:
-        return self._said.tokens(cut) + self._tools + sum(map(text_tokens, self._done.summary))
+    @property
+    def _can_shrink(self) -> bool:
+        return self._done.skipped < self._said.latest and self._tokens(self._done) > self._least
 
-    def _in_tokens(self, cut: Cut) -> int:
-        """Its size as the vendor is likely to count it."""
-        return self._tokens(cut) * self._done.density // 100
+    @property
+    def _has_long_results(self) -> bool:
+        """Only those of a transcript that was passed in can be."""
+        window = self._said.window(self._done)
+        return cut_results(window, self._limits.result_chars) != window
 
-    def _preface(self) -> list[Message]:
-        """The message that stands for those left out. A plain limit on messages has none."""
+    @property
+    def _has_preface(self) -> bool:
         done = self._done
-        if not (done.unsummarized and done.shortened):
-            return done.summary
-        texts = map(text_of, [*done.summary, self._said.removal_note(self._cut.start)])
-        return [user_message("\n\n".join(texts))]
+        return bool(self._limits.summarizer or done.summary or done.shortened)
 
-    async def _token_limit(self) -> int | None:
-        said, done, tokens = self._said, self._done, (self._limits.tokens or 0) * _LIMIT_SHARE
-        is_small = said.between(0, len(said.messages)) < _SMALL_TOKENS
-        if not (tokens or is_small or done.is_format_2):
-            tokens = WINDOW_SHARE * (await self._info.context_window() or 0)
-        known = math.ceil(tokens * 100 / done.density)
-        return min(filter(None, (known, done.fits)), default=None)
+    @property
+    def _start_by_count(self) -> int:
+        return start_by_count(self._said, self._limits.messages, self._has_preface, in_steps=True)
 
-    def _count(self, start: int, total: int) -> int:
-        said, done = self._said, self._done
-        has_preface = self._limits.summarizer or done.summary or done.shortened
-        before = bool(has_preface and start > said.head) + len(said.kept_before(start))
-        return said.head + before + total - start
+    async def _window_tokens(self) -> int | None:
+        """Of the model's window, without loading the price table for a small prompt."""
+        is_small = self._said.tokens(0, 0) < _SMALL_TOKENS
+        return None if is_small else await self._providers[0].context_window()
 
-    def _start_by_count(self, total: int) -> int:
-        """It depends on the transcript alone, so every turn finds the same steps."""
-        said, most = self._said, self._limits.messages
-        if most is None or total <= most:
-            return said.head
-        # Earlier turns go whole, since some vendors want a user's message first.
-        task, later = said.task or 0, said.starts(said.head + 1)
-        starts = [at for at in later if at >= task or said.messages[at]["role"] == "user"]
-        last = starts[-1] if starts else said.head
-        first = next((at for at in starts if self._count(at, total) <= most), last)
-        step = 1 if self._done.is_format_2 else max(most - max(most // 2, _FEWEST_MESSAGES), 1)
-        first += -(first - said.head) % step
-        return next((at for at in starts if at >= first), last)
+    async def _limit(self) -> int | None:
+        """If what is always sent nears a limit, older messages still get some room."""
+        done, least, limits = self._done, self._least, []
+        if self._limits.tokens:
+            most = _SHARE * self._limits.tokens * 100 / max(done.density, 100)
+            limits.append(most if least < most else least + most / 4)
+        elif window := await self._window_tokens():
+            most = max(window - self._max_tokens, window / 2) * 100 / done.density
+            limits.append(max(_SHARE * most, (least + most) / 2))
+        if done.overflow:
+            limits.append(max(0.8 * done.overflow, (least + done.overflow) / 2))
+        return int(min(limits)) if limits else None
 
-    def _with_room(self, cut: Cut, limit: int) -> Cut:
-        """`room` is what older messages may take. About a third of it stays in use.
+    async def _is_over(self) -> bool:
+        limit, done = await self._limit(), self._done
+        is_large = limit is not None and self._tokens(done) > limit
+        return is_large or self._start_by_count > done.skipped
 
-        The newest fifth stays whole. Results before that are shortened, and messages are dropped
-        only if that frees too little, or if there are enough of them for a summary.
-        """
-        said, (start, shortened), latest = self._said, cut, self._said.latest
-        least = self._tokens(self._smallest)
-        room = max(limit - least, 0)
-        target, starts = least + room // 3, [*said.starts(start)] or [start]
-        recent = next((at for at in starts if said.between(at, latest) <= room // 5), latest)
-        rounds = sum(each["role"] == "assistant" for each in said.messages[start:recent])
-        if self._limits.summarizer and rounds >= ROUNDS_PER_SUMMARY:
-            return Cut(recent, max(shortened, recent))
-        ends = range(max(shortened, start), recent)
-        shortened = next((at for at in ends if self._tokens(Cut(start, at)) <= target), recent)
-        shortened = max(shortened, cut.shortened)
-        if self._tokens(Cut(start, shortened)) > least + room // 2:
-            start = next((i for i in starts if self._tokens(Cut(i, shortened)) <= target), latest)
-        return Cut(start, max(shortened, start))
-
-    async def _trim(self, cut: Cut, limit: int | None) -> None:
-        said, done = self._said, self._done
-        before = self._in_tokens(self._cut), done.trimmed, done.summaries
-        if self._limits.summarizer:
-            await self._summarize(self._limits.summarizer, cut.start, limit)
-        else:
-            done.unsummarized += len(said.dropped(self._cut.start, cut.start))
-        self._move_to(cut)
-        if done.shortened:
+    async def _make_room(self) -> None:
+        if self._spare and await self._is_over():
+            self._done, self._spare = replace(self._spare, overflow=self._done.overflow), None
+        said, done, summarizer = self._said, self._done, self._limits.summarizer
+        limit, first = await self._limit(), self._start_by_count
+        start, shortened = max(first, done.skipped), done.shortened
+        if limit is not None and self._tokens(replace(done, skipped=start)) > limit:
+            if not (summarizer or done.summary):  # What a large message pushed out may fit again.
+                start, shortened = first, 0
+            room = max(limit - self._least, 0)
+            start, shortened = make_room(said, start, shortened, room, bool(summarizer))
+        if (start, shortened) == (done.skipped, done.shortened):
+            return
+        while summarizer and self._done.skipped < start:
+            self._done = await summarize_some(summarizer, said, self._done, start, limit)
             self._store()
-        payload = {
-            "messages_removed": done.trimmed - before[1],
-            "results_shortened": said.count_shortened(cut),
-            "summaries": done.summaries - before[2],
-            "tokens_before": before[0],
-            "tokens_after": self._in_tokens(cut),
-        }
-        if payload["messages_removed"] or payload["results_shortened"]:
+        has_gap = self._done.has_gap if summarizer else bool(said.dropped(0, start))
+        later, self._done = replace(self._done, has_gap=has_gap), done
+        await self._change_to(replace(later, skipped=start, shortened=shortened))
+
+    async def _change_to(self, done: Trimming) -> None:
+        before, earlier, self._done = self.facts(), self._done, done
+        if done.shortened or done.summary:
+            self._store()
+        if done.skipped or done.shortened:
+            self._spare = None
+        if (facts := self.facts()) != before:
+            sizes = (self._tokens(each) * done.density // 100 for each in (earlier, done))
+            payload = facts | dict(zip(("tokens_before", "tokens_after"), sizes, strict=True))
             await self._run._span.emit("history_trimmed", payload)
 
-    async def _summarize(self, summarizer: Summarizer, end: int, limit: int | None) -> None:
-        """In as many pieces as must be. Each is given the summary of all that went before it."""
-        said, done = self._said, self._done
-        while said.dropped(start := self._cut.start, end):
-            most = min(filter(None, (limit, done.summarizer_fits)), default=None)
-            stops = [at for at in said.starts(start + 1) if at <= end]
-            stop = next(at for at in stops if said.dropped(start, at))
-            fitting = (at for at in stops if not most or said.between(start, at, True) <= most)
-            stop = max(stop, *fitting, start)
-            new = to_summarize([said.messages[at] for at in said.dropped(start, stop)], most)
-            try:
-                text = await summary_of(summarizer, [*done.summary, *new])
-            except ContextLengthError as error:
-                tokens = sum(map(text_tokens, new))
-                if (half := min(tokens, most or tokens) // 2) < _SMALLEST_PIECE:
-                    error.add_note(
-                        "The summarizer's prompt is too long even with one short message."
-                    )
-                    raise
-                done.summarizer_fits = half
-                continue
-            done.summary, done.summaries = [user_message(SUMMARY_PREFIX + text)], done.summaries + 1
-            self._move_to(self._cut._replace(start=stop))
-            self._store()
-
-    def _move_to(self, cut: Cut) -> None:
-        said, done = self._said, self._done
-        done.skipped, done.shortened = cut.start - said.head, cut.shortened - said.head
-        done.trimmed = len(said.dropped(said.head, cut.start))
-
     def _store(self) -> None:
-        store_trimming(self._done, self._said.messages, self._said.head, self._learned_under)
+        # Behind a fallback, it is not known whose window overflowed.
+        done = self._done if len(self._providers) == 1 else replace(self._done, overflow=None)
+        store_trimming(self._said, done, self._learned_under)
+        self._stored_density = done.density
+
+    def _recorded(self, call_for: CallFor) -> RecordedRequest | None:
+        if (journal := journal_in()) is None:
+            return None
+        from ._recorded import RecordedRequest
+
+        most, summarizer = self._limits.messages, self._limits.summarizer
+        return RecordedRequest(
+            journal, self._said, lambda done: self._call(call_for, done), most, summarizer
+        )
+
+    async def _follows(self, recorded: RecordedRequest) -> bool:
+        """Whether a recorded run sent this request with less trimming. If so, this run does too."""
+        done = self._done
+        if not await self._is_over():
+            return False
+        if self._start_by_count <= done.skipped and await recorded.has_reply(done):
+            return True
+        if found := await recorded.in_format_2(self._spare or done):
+            await self._change_to(found)
+        return bool(found) and await recorded.has_reply(self._done)
+
+    async def _learn_density(self, reply: LLMResponse) -> None:
+        tokens, counts, earlier = self._tokens(self._done), reply._counts, self._stored_density
+        if not counts.is_complete or tokens < _SMALL_TOKENS:
+            return
+        density = min(max(100 * counts.input // tokens, 100 if self._limits.tokens else 25), 400)
+        self._done = replace(self._done, density=density)
+        limit = self._limits.tokens or await self._window_tokens()
+        is_near = limit and tokens * max(density, earlier) / 100 > limit / 2
+        if is_near and not 0.9 <= density / earlier <= 1.1:
+            self._store()  # The next turn has no reply yet to learn this from.
+
+    async def _filled_window(self, reply: LLMResponse) -> bool:
+        """Some servers take a prompt that nearly fills the window, and cut the reply at its end."""
+        counts = reply._counts
+        if reply.has_tool_calls or not (reply.was_truncated and counts.is_complete):
+            return False
+        if window := await self._window_tokens():
+            return counts.input + counts.output >= 0.98 * window
+        is_round = not (counts.output % 1000 and counts.output % 1024)  # As an output limit is.
+        return not is_round and counts.output < min(0.9 * self._max_tokens, counts.input / 3)
+
+    def _too_large(self, error: ContextLengthError, extra: int) -> ContextLengthError:
+        said, done, latest = self._said, self._done, self._said.latest
+        if not done.summary:  # A later turn need not do without what this one has left out.
+            said.messages[-1] = without_trimming(said.messages[-1])
+        asked = {at for at in (*said.kept_before(latest), said.task) if at is not None}
+        reply = 0 if latest in asked or not len(said) else said.between(latest, latest + 1)
+        results = said.between(min(latest + 1, len(said)), len(said))
+        shorter = "Pass .partial as messages= with a lower max_observation_chars"
+        tokens, name, remedy = max(
+            (said.system_tokens, "the system prompt", "Shorten it"),
+            (self._tools, "the tools' definitions", "Offer fewer tools"),
+            (sum(said.between(at, at + 1) for at in asked), "the task", "Shorten it"),
+            (sum(map(text_tokens, done.summary)), "the summary", "Have summarizer write less"),
+            (reply + extra, "what the model has just written", "Lower max_tokens"),
+            (results, "the latest tool results", shorter),
+        )
+        total = self._tokens(done) + extra
+        if self._max_tokens > total:
+            remedy += f", lower max_tokens from {self._max_tokens:,}"
+        return ContextLengthError(
+            f"The prompt does not fit the context window of {self._providers[0].name}, and nothing "
+            f"more can be left out. Its largest part is {name}, with about {tokens:,} of {total:,} "
+            f"tokens. {remedy}, or use a model with a larger window. The provider's error was: "
+            f"{error}",
+            status=error.status,
+        )

@@ -66,31 +66,26 @@ class OpenCall:
 
 @dataclass
 class Trimming:
-    """How much of the transcript is no longer sent.
+    """How much of the transcript is no longer sent. Counts leave out the system messages.
 
     Attributes:
-        skipped: How many messages after the system messages are behind the window.
-        trimmed: How many of those are not sent.
+        skipped: How many messages are behind the window.
         summary: The message that stands for them, if there is one.
-        unsummarized: How many of them no summary covers.
-        shortened: Tool results among this many messages after the system messages are sent short.
-            It is 0 until room has been made by tokens.
+        has_gap: Whether the summary, if any, leaves some of them out.
+        shortened: This many messages are in their short form. It is 0 until tokens make it so.
         density: The vendor's count of the last prompt, as a percentage of the estimate.
-        fits: An estimated size that is likely to fit, once a prompt has overflowed.
-        summarizer_fits: The same, for what the summarizer is given.
-        is_format_2: Whether it is replaying records of an earlier format. `None` until it is known.
+        overflow: The estimate for the last prompt that did not fit.
+        summarizer_fits: The most to give the summarizer, once its prompt has not fitted.
     """
 
     skipped: int = 0
-    trimmed: int = 0
     summaries: int = 0
     summary: list[dict[str, Any]] = field(default_factory=list)
-    unsummarized: int = 0
+    has_gap: bool = False
     shortened: int = 0
     density: int = 100
-    fits: int | None = None
+    overflow: int | None = None
     summarizer_fits: int | None = None
-    is_format_2: bool | None = None
 
 
 @record_of(LOOP)
@@ -104,6 +99,7 @@ class LoopRecord:
         messages: The transcript, without the results of `calls`.
         is_gated: Whether its tool calls need approval.
         recorded_as: Where a journal has the reply that made `calls`.
+        pinned: The index of a message that is always sent, besides the task.
         answer: The final text, once there is one.
         handoff: The hand-off tool that ended it, if one did.
     """
@@ -116,6 +112,7 @@ class LoopRecord:
     recorded_as: tuple[str, Origin | None] | None = None
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
     trimming: Trimming = field(default_factory=Trimming)
+    pinned: int | None = None
     answer: str | None = None
     handoff: str | None = None
 

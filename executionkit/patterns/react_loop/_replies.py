@@ -9,17 +9,15 @@ from ..._parsing.output_schema import OutputSchema
 from ..._parsing.repair import CORRECT_THE_JSON, REJECTED, repair_of
 from ..._request import ModelSettings
 from ...engine.attempt import Call
-from ...engine.call import run_call
 from ...engine.deltas import TypedOutput
 from ...engine.messages import assistant_message, system_message, user_message
 from ...engine.provider_info import ProviderInfo, read_providers
-from ...errors import ContextLengthError
 from ...provider import LLMProvider
 from ...types import LLMResponse
 from .._run import PatternRun
 from ._history import History
 from ._toolbox import Tools
-from ._window import Message
+from ._window import Message, text_tokens
 
 MAX_REPAIRS = 3  # As in `structured`.
 _GO_ON = "Make a real tool call if you need one. Otherwise, give your answer."
@@ -40,7 +38,6 @@ class Replies:
 
     value: Any = None
     fault: str | None = None
-    _has_filled_window = False
 
     def __init__(
         self, run: PatternRun, provider: LLMProvider, tools: Tools, schema: object
@@ -54,26 +51,11 @@ class Replies:
         self._repairs: list[Message] = []
         self._correction: list[Message] = []
 
-    async def ask(self, history: History, *, had_calls: bool, is_last: bool) -> LLMResponse | None:
-        """`None` if the reply filled the context window, and the next one will have more room."""
-        while True:
-            window = await history.window()
-            call = self._call(window, had_calls, goes_on=not is_last and history.has_room)
-            call.handles_overflow = history.can_shrink
-            try:
-                reply = await run_call(call)
-            except ContextLengthError as error:
-                if not call.handles_overflow:
-                    raise history.too_large(error) from error
-                history.note_overflow()
-                continue
-            history.note_reply(reply, call.replayed_format)
-            may_ask_again = call.handles_overflow and not (is_last or self._has_filled_window)
-            self._has_filled_window = may_ask_again and _filled_window(call, reply)
-            if not self._has_filled_window:
-                return reply
-            history.note_overflow()
-            return None
+    async def ask(self, history: History, *, had_calls: bool, is_last: bool) -> LLMResponse:
+        def call_for(window: list[Message], has_room: bool) -> Call:
+            return self._call(window, had_calls, goes_on=has_room and not is_last)
+
+        return await history.send(call_for, sum(map(text_tokens, self._repairs + self._correction)))
 
     def _call(self, window: list[Message], had_calls: bool, goes_on: bool) -> Call:
         output, tools, extra = self._output, self._tools.schemas, self._repairs + self._correction
@@ -130,17 +112,6 @@ class Replies:
                 f"use a stronger model. The last problem: {self.problems[-1]}"
             )
         return f"The model was still calling tools after {max_rounds} rounds. {go_on}"
-
-
-def _filled_window(call: Call, reply: LLMResponse) -> bool:
-    """Some servers take a prompt that nearly fills the window, and cut the reply at its end."""
-    counts, request = reply._counts, call.operation.request
-    if not (reply.was_truncated and counts.is_complete) or (call.replayed_format or 3) < 3:
-        return False
-    limit = request.max_tokens or min(
-        each.output_limits(request).default for each in call.providers
-    )
-    return counts.output < min(limit * 0.9, counts.input / 3)
 
 
 def _send_back(text: str, problem: str, instruction: str) -> list[Message]:

@@ -1,0 +1,105 @@
+"""Finding how a recorded run trimmed a request, so that a resume sends the same one.
+
+The window, the limits or the rules may have changed since. A journal's note `trimming DIGEST` has
+the `Trimming` that a request was sent with, and the `cost` of getting there.
+
+Formats 1 and 2 have no such notes. Their loops dropped one message at a time, and their cut results
+lost their ends.
+"""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import NoReturn
+
+from ..._amounts import LOCK, Charge
+from ...engine.attempt import Call
+from ...engine.scope import CONTEXT, Scope, changed_context
+from ...engine.stages import Order
+from ...errors import LLMError
+from ...journal import queries
+from ...journal.actions import name_of_place
+from ...journal.format import digest
+from ...journal.replay import charge_replay, has_reply
+from ...journal.session import JournalSession, note_key
+from ._record import Trimming
+from ._steps import start_by_count
+from ._summaries import Summarizer, summarize_some
+from ._window import Transcript
+
+
+class _NotRecorded(BaseException):
+    """It passes through a summarizer that catches `Exception`."""
+
+
+class RecordedRequest:
+    """One request of a loop. `call_for` gives the call that a trimming would lead to."""
+
+    def __init__(
+        self,
+        journal: JournalSession,
+        said: Transcript,
+        call_for: Callable[[Trimming], Call],
+        most: int | None,
+        summarizer: Summarizer | None,
+    ) -> None:
+        self._journal, self._said, self._call_for = journal, said, call_for
+        self._most, self._summarizer, place = most, summarizer, CONTEXT.get().place
+        self._counts = journal.counts if place.counts is None else place.counts
+        name = digest([name_of_place(), said.checksum(len(said)), most, bool(summarizer)])
+        with LOCK:
+            number = self._counts[place.path, name] = self._counts.get((place.path, name), -1) + 1
+        self._name = f"trimming {digest([name, number])}"
+        self._has_missed = place.path, f"no format 2 {place.names}"
+
+    def note(self, done: Trimming, cost: Charge) -> None:
+        self._journal.write_note(self._name, trimming=asdict(done), cost=cost)
+
+    async def noted(self) -> Trimming | None:
+        """The trimming of the note, if its request was answered. Its cost is then counted."""
+        row = await self._journal.read(lambda db: queries.get(db, note_key(self._name)))
+        if row is None or not await self.has_reply(done := Trimming(**row.body["trimming"])):
+            return None
+        await charge_replay(row, CONTEXT.get())
+        return done
+
+    async def has_reply(self, done: Trimming) -> bool:
+        return await has_reply(self._call_for(done))
+
+    async def in_format_2(self, done: Trimming) -> Trimming | None:
+        """The trimming that an earlier format's records show, if they have this request."""
+        if not self._journal.store.has_format_2:
+            return None
+        said, summarizer = self._said, self._summarizer
+        start = start_by_count(said, self._most, bool(summarizer), in_steps=False)
+        if not (summarizer and start):
+            found = Trimming(skipped=start, has_gap=bool(start))
+            return found if await self.has_reply(found) else None
+        # A Kit built on its last summary, but a restored conversation was summarized afresh.
+        bases = [replace(done, shortened=0)] if done.summary and done.skipped <= start else []
+        paid = None  # The run may have stopped between a summary and its request.
+        for base in [] if self._has_missed in self._counts else [*bases, Trimming()]:
+            with contextlib.suppress(_NotRecorded, BaseExceptionGroup, LLMError):
+                stages = {**CONTEXT.get().stages, Order.NOT_RECORDED: _refuse}
+                with changed_context(stages=stages), Scope() as inside:
+                    found = await summarize_some(summarizer, said, base, start, None)
+                if await self.has_reply(found):
+                    return found
+                paid = found if inside.usage.llm_calls else paid
+        self._counts[self._has_missed] = True  # Each try may pay a summarizer outside the engine.
+        return paid
+
+
+async def is_in_format_2(journal: JournalSession, reply_key: str) -> bool:
+    row = await journal.read(lambda db: queries.get(db, bytes.fromhex(reply_key)))
+    return bool(row and row.body.get("v", 1) <= 2)
+
+
+def cut_end(text: str, limit: int) -> str:
+    """The form that a long result has after a reply of format 1 or 2."""
+    notice = f"\n[truncated from {len(text):,} characters]"
+    return text[: limit - len(notice)] + notice if limit > len(notice) else text[:limit]
+
+
+def _refuse(call: object, proceed: object) -> NoReturn:
+    raise _NotRecorded
