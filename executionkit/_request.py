@@ -128,6 +128,7 @@ class SharedText(NamedTuple):
     schema: str = ""
 
 
+TRIMMING_KEY = "executionkit_history"  # A tool loop keeps this on a message. It is never sent.
 SHARED_START = -1  # Among the indexes of messages, this stands for `SharedText.start`.
 
 
@@ -193,4 +194,11 @@ class ModelRequest(NamedTuple):
         check_int("max_tokens", max_tokens, optional=True)
         check_number("temperature", temperature, optional=True)
         tools, schema = fields.pop("tools", None) or None, fields.pop("response_format", None)
+        messages = list(map(without_trimming, messages))
         return cls(messages, max_tokens, temperature, tools, schema, settings, fields)
+
+
+def without_trimming(message: dict[str, Any]) -> dict[str, Any]:
+    if TRIMMING_KEY not in message:
+        return message
+    return {name: each for name, each in message.items() if name != TRIMMING_KEY}

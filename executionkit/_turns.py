@@ -9,15 +9,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
+from ._request import TRIMMING_KEY, without_trimming
 from ._util.callbacks import wake
 from ._util.frozen import plain
 from ._util.process import Forks
-from .engine.messages import TRIMMING_KEY, assistant_message
+from .engine.messages import assistant_message
 from .engine.scope import CONTEXT, changed_waits
 from .engine.waits import may_wait
 from .patterns.react_loop import react_loop
 from .patterns.react_loop._record import says_not_run
-from .patterns.react_loop._stored import stored_trimmings, without_trimming
+from .patterns.react_loop._stored import stored_trimmings
 from .patterns.react_loop._window import Transcript, is_system
 from .types import PatternResult, TokenUsage
 
@@ -136,7 +137,7 @@ def _are_same(some: Messages, others: Messages) -> bool:
 def keep_trimming(messages: Messages, transcript: Sequence[dict[str, Any]]) -> None:
     """For a turn that adds nothing: keep the summary of earlier turns, which it has paid for."""
     task = transcript[_start_of_turn(transcript)] if transcript else {}
-    if messages and TRIMMING_KEY in task:
+    if messages and task.get(TRIMMING_KEY, {}).get("summary"):
         messages[-1] = {**messages[-1], TRIMMING_KEY: plain(task[TRIMMING_KEY])}
 
 

@@ -35,11 +35,13 @@ def task_tool(name: str, description: str, run: Callable[[str], Awaitable[object
 
 
 def work_before_handoff(
-    giver: str, transcript: Sequence[Mapping[str, Any]], handoffs: Container[str]
+    giver: str, work: tuple[str, Sequence[Mapping[str, Any]]], handoffs: Container[str]
 ) -> list[Message]:
     """What the next agent is told. Tool calls become text, since it may lack those tools."""
     passed = Message(Role.TOOL, "I have passed this conversation to you.", giver)
-    return [*tool_results(giver, transcript, handoffs), passed]
+    summary, transcript = work
+    earlier = [Message(Role.TOOL, summary, giver)] if summary else []
+    return [*earlier, *tool_results(giver, transcript, handoffs), passed]
 
 
 def tool_results(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._attachments import has_attachment, to_parts
-from ..engine.messages import TRIMMING_KEY
+from .._request import TRIMMING_KEY
 from ..patterns.react_loop._history import PINNED
 from .types import Message, Role
 

@@ -464,7 +464,7 @@ class AgentRun:
                 f"The conversation was passed on {MAX_HANDOFFS} times with no answer: "
                 f"{', '.join(givers)}. Say in each agent's description what it is for."
             )
-        work = work_before_handoff(name, loop["messages"], targets)
+        work = work_before_handoff(name, loop["work"], targets)
         with (
             self._part.with_parts("/handoff", is_fixed=True),
             changed_defaults(settings=self._outer.settings, max_tokens=self._outer.max_tokens),

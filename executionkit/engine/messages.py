@@ -10,7 +10,6 @@ from .._util.frozen import plain
 from ..types import LLMResponse, Prompt, ToolCall
 
 MAX_MESSAGES = 100_000
-TRIMMING_KEY = "executionkit_history"  # A tool loop keeps this on a message. It is never sent.
 _MAPPINGS = (dict, Mapping)  # The test for a dict is far quicker, so it goes first.
 
 

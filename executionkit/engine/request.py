@@ -16,7 +16,7 @@ from ..pricing.rates import WorstCase, worst_case
 from ..tools import tool_schema
 from ..types import LLMResponse
 from . import billing
-from .messages import TRIMMING_KEY, copy_messages
+from .messages import copy_messages
 from .prefixes import BYTES_PER_TOKEN, Prefix, prefixes_of, with_shared_text_first
 from .provider_info import ProviderInfo
 from .scope import Context
@@ -83,10 +83,7 @@ class Completion(Operation):
         if settings is not None or defaults.settings:
             check_type("settings", settings, ModelSettings)
             settings = _fit(merge_settings(defaults.settings, settings), keywords)
-        messages = copy_messages(messages)
-        for message in messages:
-            message.pop(TRIMMING_KEY, None)
-        self.request = ModelRequest.from_keywords(messages, keywords, settings)
+        self.request = ModelRequest.from_keywords(copy_messages(messages), keywords, settings)
         if self.request.fields:
             refuse_reserved(self.request.fields.keys() - _ALLOWED, "A call")
 

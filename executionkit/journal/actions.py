@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from .._amounts import LOCK
 from ..engine.place import Origin
 from ..engine.scope import CONTEXT, changed_context
 from . import journal_in
@@ -25,6 +26,23 @@ def name_of_place() -> str | None:
     from .format import digest
 
     return digest([context.place.path, context.place.names])
+
+
+def next_note_name(kind: str, details: object, is_personal: bool) -> str | None:
+    """Under a journal, a name for this caller's next note on `details`, the same in every run.
+
+    A personal note gets none under a child Kit with no name, since another user might read it.
+    """
+    place, journal = CONTEXT.get().place, journal_in()
+    if journal is None or (is_personal and place.in_unnamed_child):
+        return None
+    from .format import digest
+
+    counts = journal.counts if place.counts is None else place.counts
+    name = digest([name_of_place(), kind, details])
+    with LOCK:
+        number = counts[place.path, name] = counts.get((place.path, name), -1) + 1
+    return f"{kind} {digest([name, number])}"
 
 
 async def run_once(

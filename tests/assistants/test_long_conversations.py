@@ -561,3 +561,91 @@ async def test_a_loop_on_vendor_batches_makes_room_too():
         )
         result = await react_loop(provider, "Read.", [long.read_log], max_rounds=9)
     assert (result.value, len(vendor.billed)) == ("Done.", 9)
+
+
+async def test_children_with_no_name_never_get_each_others_summary(tmp_path):
+    for users in ["ada", "bob"], ["bob", "ada"]:
+        with ek.Journal(tmp_path / "j") as journal:
+            kit = Kit(ek.MockProvider([lambda sent: sent[0]["content"]]), journal=journal)
+            for user in users:
+
+                async def summarize(messages, user=user):
+                    return user
+
+                turn = kit.child(messages=chat(range(5))).turn
+                answer = await turn("Hello.", max_history_messages=4, summarizer=summarize)
+                assert answer.value.endswith(user)
+
+
+async def test_a_large_turn_that_fails_leaves_the_next_turn_its_context():
+    kit = Kit(model := Model(is_known=True), messages=chat(range(40)))
+    await kit.turn("One.")
+    with pytest.raises(ek.GuardrailError):
+        await kit.turn("x" * 24_000, after=lambda answer: False)
+    await kit.turn("Two.")
+    assert model.sent[2][: len(model.sent[0])] == model.sent[0]
+
+
+async def test_an_overflow_that_no_room_helped_does_not_limit_later_turns():
+    kit, summarizer = Kit(model := Model(window=1), messages=chat(range(20))), Summarizer()
+    with pytest.raises(ContextLengthError):
+        await kit.turn("One.", summarizer=summarizer)
+    model.window = 8000
+    await kit.turn("Two.", summarizer=summarizer)
+    assert len(model.sent[0]) == 41
+
+
+async def test_a_resume_on_a_larger_window_uses_it(tmp_path):
+    for model in Model(rounds=30), Model(100_000, rounds=60, is_known=True):
+        with ek.Journal(tmp_path / "j") as journal, ek.scope(journal=journal):
+            with pytest.raises(ek.MaxIterationsError):
+                await react_loop(model, "Read.", [read], max_rounds=model.rounds)
+    assert (len(model.sent), tokens(model.sent[-1]) > 15_000) == (30, True)
+
+
+async def test_a_hand_off_after_a_long_loop_passes_on_what_fits():
+    class Giver(Model):
+        async def complete(self, messages, **options):
+            answer = await super().complete(messages, **options)
+            return answer if answer.tool_calls else asks(("transfer_to_b", {}))
+
+    taker = Agent("b", model := Model(is_known=True))
+    giver = Agent(
+        "a", Giver(rounds=80, is_known=True), tools=[read], handoffs=[taker], max_rounds=81
+    )
+    assert (await giver.run([Message.user("Go.")])).name == "b"
+    assert re.match(r"Go\..*earlier messages were.*end of 80", model.sent[0][0]["content"], re.S)
+
+
+@pytest.mark.parametrize("chars", [13_000, 14_000, 14_300, 16_000])
+async def test_a_system_prompt_near_the_limit_still_leaves_room_for_several_turns(chars):
+    kit, summarizer = Kit(Model(10**6)), Summarizer()
+    for number in range(100):
+        options = {"system": "x" * chars, "max_history_tokens": 4000, "summarizer": summarizer}
+        await kit.turn(f"Question {number}.", **options)
+    assert 1 <= len(summarizer.given) <= 10
+
+
+async def test_a_summary_is_not_made_again_after_an_empty_one_or_a_turn_on_a_larger_model():
+    summarizer, kit = Summarizer(), Kit(Model(), messages=chat(range(100)))
+
+    async def summarize(messages):
+        return "" if await summarizer(messages) == "S2" else "Gist."
+
+    for window in 8000, 50_000, 8000, 50_000, 8000:
+        model = Model(window, is_known=True, density=1 + (window > 8000) / 2)
+        await (kit := restored(kit, model)).turn("Hello.", summarizer=summarize)
+    assert summarizer.originals == chat(range(100))[: len(summarizer.originals)]
+
+
+async def test_a_direct_call_does_not_send_the_stored_summary():
+    stored = json.loads((DATA / "conversation-1.json").read_text(encoding="utf-8"))
+    with OpenAIVendor() as vendor:
+        await long.provider_for(vendor).complete(stored)
+    assert vendor.billed[0].body["messages"] == said(stored) != stored
+
+
+async def test_a_known_window_holds_under_a_higher_max_history_tokens():
+    model = Model(rounds=30, is_known=True)
+    await react_loop(model, "Read.", [read], max_rounds=31, max_history_tokens=20_000)
+    assert model.overflows == 0

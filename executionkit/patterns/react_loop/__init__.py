@@ -169,7 +169,8 @@ async def react_loop(
                 rounds.begin(reply)
                 await run_tools()
             if record.handoff:  # Only an agent offers such a tool, and it takes no value.
-                return run.result(replies.value, handoff=record.handoff, **facts())
+                passed: dict[str, Any] = {"handoff": record.handoff, "work": history.work()}
+                return run.result(replies.value, **passed, **facts())
             ending = {"response": reply, "termination_reason": TerminationReason.MAX_ITERATIONS}
             if replies.problems:
                 ending |= {"replies": tuple(replies.rejected), "problems": tuple(replies.problems)}

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ..._request import ModelRequest
+from ..._request import TRIMMING_KEY, ModelRequest, without_trimming
 from ...engine.attempt import Call
 from ...engine.call import run_call
-from ...engine.messages import TRIMMING_KEY
 from ...engine.provider_info import read_providers
 from ...errors import BudgetExhaustedError, ContextLengthError
 from ...journal import journal_in
@@ -18,7 +17,7 @@ from ...types import LLMResponse
 from .._run import PatternRun
 from ._record import LoopRecord, Trimming
 from ._steps import count_sent, make_room, start_by_count
-from ._stored import store_trimming, stored_trimmings, without_trimming
+from ._stored import store_trimming, stored_trimmings
 from ._summaries import Summarizer, summarize_some
 from ._window import Message, Transcript, count_system, cut_results, text_tokens
 
@@ -65,10 +64,13 @@ class History:
         await self._said.measure()
         if self._done == Trimming() and not self._record.counts["rounds"]:
             stored = stored_trimmings(self._said, self._learned_under)
-            usable = (each for each in stored if not (self._limits.summarizer and each.has_gap))
-            self._spare, self._is_first = next(usable, None), bool(stored)
-            if self._spare:
-                self._done = Trimming(density=self._spare.density, overflow=self._spare.overflow)
+            usable = [each for each in stored if each.skipped <= self._said.latest]
+            if self._limits.summarizer:
+                usable = [each for each in usable if not each.is_unseen]
+                usable.sort(key=lambda each: -each.skipped)
+            self._spare, self._is_first = next(iter(usable), None), bool(stored)
+            if stored:
+                self._done = Trimming(density=stored[0].density, overflow=stored[0].overflow)
         self._stored_density = self._done.density
 
     async def send(self, call_for: CallFor, extra: int) -> LLMResponse:
@@ -76,7 +78,7 @@ class History:
         await self._said.measure()
         before, spent = self._done, self._run._scope._account.settled
         recorded = self._recorded(call_for)
-        noted = await recorded.noted() if recorded else None
+        noted = await recorded.noted(self._learned_under) if recorded else None
         if noted:
             await self._change_to(noted)
         elif not (recorded and await self._follows(recorded)):
@@ -84,7 +86,8 @@ class History:
         was_cut = cuts_latest = False
         while True:
             if recorded and self._done != noted and (self._done != before or self._is_first):
-                recorded.note(self._done, self._run._scope._account.settled.minus(spent))
+                cost = self._run._scope._account.settled.minus(spent)
+                recorded.note(self._done, cost, self._learned_under)
             try:
                 reply = await run_call(self._call(call_for, self._done, cuts_latest))
             except BudgetExhaustedError as error:
@@ -94,9 +97,12 @@ class History:
             except ContextLengthError as error:
                 if not self._can_shrink:
                     if cuts_latest or not self._has_long_results:
+                        self._forget_overflow(before)
                         raise self._too_large(error, extra) from error
                     cuts_latest = True
             else:
+                if was_cut and reply.was_truncated:
+                    self._forget_overflow(before)
                 if was_cut or not (self._can_shrink and await self._filled_window(reply)):
                     self._is_first = False
                     await self._learn_density(reply)
@@ -104,6 +110,11 @@ class History:
                 was_cut = True
             self._done = replace(self._done, overflow=self._tokens(self._done))
             await self._make_room()
+
+    def work(self) -> tuple[str, list[Message]]:
+        """What another agent is told of: all messages, or once room was made, those still sent."""
+        said, done = self._said, self._done
+        return (said.preface(done), said.window(done)) if done.shortened else ("", said.messages)
 
     def facts(self) -> dict[str, int]:
         return {
@@ -165,8 +176,8 @@ class History:
         done, least, limits = self._done, self._least, []
         if self._limits.tokens:
             most = _SHARE * self._limits.tokens * 100 / max(done.density, 100)
-            limits.append(most if least < most else least + most / 4)
-        elif window := await self._window_tokens():
+            limits.append(max(most, least + most / 9))
+        if window := await self._window_tokens():
             most = max(window - self._max_tokens, window / 2) * 100 / done.density
             limits.append(max(_SHARE * most, (least + most) / 2))
         if done.overflow:
@@ -180,7 +191,11 @@ class History:
 
     async def _make_room(self) -> None:
         if self._spare and await self._is_over():
-            self._done, self._spare = replace(self._spare, overflow=self._done.overflow), None
+            learned: dict[str, Any] = {
+                "overflow": self._done.overflow,
+                "density": self._done.density,
+            }
+            self._done, self._spare = replace(self._spare, **learned), None
         said, done, summarizer = self._said, self._done, self._limits.summarizer
         limit, first = await self._limit(), self._start_by_count
         start, shortened = max(first, done.skipped), done.shortened
@@ -194,8 +209,10 @@ class History:
         while summarizer and self._done.skipped < start:
             self._done = await summarize_some(summarizer, said, self._done, start, limit)
             self._store()
-        has_gap = self._done.has_gap if summarizer else bool(said.dropped(0, start))
-        later, self._done = replace(self._done, has_gap=has_gap), done
+        if not summarizer:
+            has_gap = bool(said.dropped(0, start))
+            self._done = replace(self._done, has_gap=has_gap, is_unseen=has_gap)
+        later, self._done = self._done, done
         await self._change_to(replace(later, skipped=start, shortened=shortened))
 
     async def _change_to(self, done: Trimming) -> None:
@@ -214,6 +231,13 @@ class History:
         done = self._done if len(self._providers) == 1 else replace(self._done, overflow=None)
         store_trimming(self._said, done, self._learned_under)
         self._stored_density = done.density
+
+    def _forget_overflow(self, before: Trimming) -> None:
+        """Making room did not help, so later turns keep only a summary that it has paid for."""
+        self._done = replace(self._done, overflow=before.overflow)
+        self._said.messages[-1] = without_trimming(self._said.messages[-1])
+        if self._done.summary:
+            self._store()
 
     def _recorded(self, call_for: CallFor) -> RecordedRequest | None:
         if (journal := journal_in()) is None:
@@ -259,8 +283,6 @@ class History:
 
     def _too_large(self, error: ContextLengthError, extra: int) -> ContextLengthError:
         said, done, latest = self._said, self._done, self._said.latest
-        if not done.summary:  # A later turn need not do without what this one has left out.
-            said.messages[-1] = without_trimming(said.messages[-1])
         asked = {at for at in (*said.kept_before(latest), said.task) if at is not None}
         reply = 0 if latest in asked or not len(said) else said.between(latest, latest + 1)
         results = said.between(min(latest + 1, len(said)), len(said))

@@ -72,6 +72,7 @@ class Trimming:
         skipped: How many messages are behind the window.
         summary: The message that stands for them, if there is one.
         has_gap: Whether the summary, if any, leaves some of them out.
+        is_unseen: Whether some of them were dropped while there was no summarizer.
         shortened: This many messages are in their short form. It is 0 until tokens make it so.
         density: The vendor's count of the last prompt, as a percentage of the estimate.
         overflow: The estimate for the last prompt that did not fit.
@@ -82,6 +83,7 @@ class Trimming:
     summaries: int = 0
     summary: list[dict[str, Any]] = field(default_factory=list)
     has_gap: bool = False
+    is_unseen: bool = False
     shortened: int = 0
     density: int = 100
     overflow: int | None = None

@@ -1,7 +1,8 @@
 """Finding how a recorded run trimmed a request, so that a resume sends the same one.
 
 The window, the limits or the rules may have changed since. A journal's note `trimming DIGEST` has
-the `Trimming` that a request was sent with, and the `cost` of getting there.
+the `Trimming` that a request was sent with, the `cost` of getting there, and the `limits` that
+its `overflow` was found under.
 
 Formats 1 and 2 have no such notes. Their loops dropped one message at a time, and their cut results
 lost their ends.
@@ -12,14 +13,13 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import NoReturn
 
-from ..._amounts import LOCK, Charge
+from ..._amounts import Charge
 from ...engine.attempt import Call
 from ...engine.scope import CONTEXT, Scope, changed_context
 from ...engine.stages import Order
 from ...errors import LLMError
 from ...journal import queries
-from ...journal.actions import name_of_place
-from ...journal.format import digest
+from ...journal.actions import next_note_name
 from ...journal.replay import charge_replay, has_reply
 from ...journal.session import JournalSession, note_key
 from ._record import Trimming
@@ -46,22 +46,23 @@ class RecordedRequest:
         self._journal, self._said, self._call_for = journal, said, call_for
         self._most, self._summarizer, place = most, summarizer, CONTEXT.get().place
         self._counts = journal.counts if place.counts is None else place.counts
-        name = digest([name_of_place(), said.checksum(len(said)), most, bool(summarizer)])
-        with LOCK:
-            number = self._counts[place.path, name] = self._counts.get((place.path, name), -1) + 1
-        self._name = f"trimming {digest([name, number])}"
+        details = said.checksum(len(said)), most, bool(summarizer)
+        self._name = next_note_name("trimming", details, is_personal=bool(summarizer))
         self._has_missed = place.path, f"no format 2 {place.names}"
 
-    def note(self, done: Trimming, cost: Charge) -> None:
-        self._journal.write_note(self._name, trimming=asdict(done), cost=cost)
+    def note(self, done: Trimming, cost: Charge, limits: str) -> None:
+        if self._name:
+            self._journal.write_note(self._name, trimming=asdict(done), cost=cost, limits=limits)
 
-    async def noted(self) -> Trimming | None:
+    async def noted(self, limits: str) -> Trimming | None:
         """The trimming of the note, if its request was answered. Its cost is then counted."""
-        row = await self._journal.read(lambda db: queries.get(db, note_key(self._name)))
+        if (name := self._name) is None:
+            return None
+        row = await self._journal.read(lambda db: queries.get(db, note_key(name)))
         if row is None or not await self.has_reply(done := Trimming(**row.body["trimming"])):
             return None
         await charge_replay(row, CONTEXT.get())
-        return done
+        return done if row.body["limits"] == limits else replace(done, overflow=None)
 
     async def has_reply(self, done: Trimming) -> bool:
         return await has_reply(self._call_for(done))
@@ -73,7 +74,7 @@ class RecordedRequest:
         said, summarizer = self._said, self._summarizer
         start = start_by_count(said, self._most, bool(summarizer), in_steps=False)
         if not (summarizer and start):
-            found = Trimming(skipped=start, has_gap=bool(start))
+            found = Trimming(skipped=start, has_gap=bool(start), is_unseen=bool(start))
             return found if await self.has_reply(found) else None
         # A Kit built on its last summary, but a restored conversation was summarized afresh.
         bases = [replace(done, shortened=0)] if done.summary and done.skipped <= start else []

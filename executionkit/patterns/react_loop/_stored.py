@@ -13,17 +13,19 @@ This is a stored format. The message that was last when the trimming changed has
 from typing import Any
 
 from ..._attachments import text_of
+from ..._request import TRIMMING_KEY, without_trimming
 from ..._util.frozen import plain
-from ...engine.messages import TRIMMING_KEY, user_message
+from ...engine.messages import user_message
 from ._record import Trimming
-from ._window import Message, Transcript
+from ._window import Transcript
 
 VERSION = 1
-_KEPT = 2  # With the one before the latest, a turn can be undone at little cost.
+_KEPT = 2  # Summaries. With the one before the latest, a turn can be undone at little cost.
 _FIELDS: dict[str, tuple[type, ...]] = {
     "skipped": (int,),
     "shortened": (int,),
     "has_gap": (bool,),
+    "is_unseen": (bool,),
     "density": (int,),
     "overflow": (int, type(None)),
 }
@@ -37,22 +39,24 @@ def store_trimming(said: Transcript, done: Trimming, limits: str) -> None:
 
 
 def stored_trimmings(said: Transcript, limits: str | None = None) -> list[Trimming]:
-    """The latest few that still hold, latest first. The others are taken off their messages."""
-    found: list[Trimming] = []
-    for at in reversed([at for at in range(len(said)) if TRIMMING_KEY in said[at]]):
-        value = plain(said[at][TRIMMING_KEY])
-        if len(found) == _KEPT or not _holds(value, said, at):
-            said.messages[said.head + at] = without_trimming(said[at])
-            continue
-        found.append(done := Trimming(**{name: value[name] for name in _FIELDS}))
-        done.summary = [user_message(value["summary"])] if value["summary"] else []
-        if value.get("limits") != limits:
-            done.overflow, done.density = None, Trimming.density
-    return found
+    """Those that still hold and are of use, latest first. Others are taken off their messages."""
+    values = {
+        at: plain(said[at][TRIMMING_KEY]) for at in range(len(said)) if TRIMMING_KEY in said[at]
+    }
+    holding = [at for at, value in values.items() if _holds(value, said, at)]
+    summaries = (at for at in holding if values[at]["summary"] and not values[at]["is_unseen"])
+    kept = {*holding[-1:], *sorted(summaries, key=lambda at: values[at]["skipped"])[-_KEPT:]}
+    for at in values.keys() - kept:
+        said.messages[said.head + at] = without_trimming(said[at])
+    return [_read(values[at], limits) for at in sorted(kept, reverse=True)]
 
 
-def without_trimming(message: Message) -> Message:
-    return {name: each for name, each in message.items() if name != TRIMMING_KEY}
+def _read(value: dict[str, Any], limits: str | None) -> Trimming:
+    done = Trimming(**{name: value[name] for name in _FIELDS})
+    done.summary = [user_message(value["summary"])] if value["summary"] else []
+    if value.get("limits") != limits:
+        done.overflow, done.density = None, Trimming.density
+    return done
 
 
 def _holds(value: Any, said: Transcript, at: int) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from ..._attachments import text_of
+from ..._request import without_trimming
 from ..._util.callbacks import call_inline
 from ..._util.checks import check_type
 from ...engine.deltas import private_calls
@@ -12,10 +13,9 @@ from ...engine.messages import user_message
 from ...engine.scope import Scope
 from ...errors import ContextLengthError
 from ...journal import journal_in
-from ...journal.actions import name_of_place
+from ...journal.actions import next_note_name
 from .._run import judge_context
 from ._record import Trimming
-from ._stored import without_trimming
 from ._window import SHORT_CHARS, Message, Transcript, cut_results, text_tokens
 
 Summarizer: TypeAlias = Callable[[list[Message]], Awaitable[str]]
@@ -94,17 +94,15 @@ def _parts(message: Message, most: int | None) -> list[Message]:
 
 async def _ask(summarizer: Summarizer, messages: list[Message]) -> str:
     """A journal has the calls that a summarizer makes through the engine, or else its text."""
-    if journal := journal_in():
-        from ...journal.format import digest
-
-        name = f"summary {digest([name_of_place(), messages])}"
-        if note := await journal.read_note(name):
-            return str(note["text"])
+    journal, name = journal_in(), next_note_name("summary", messages, is_personal=True)
+    if journal and name and (note := await journal.read_note(name)):
+        return str(note["text"])
     with judge_context(), private_calls(), Scope() as inside:
         text: str = await call_inline(summarizer, messages)
     check_type("What summarizer returns", text, str, optional=False)
-    if journal and not inside.usage.llm_calls:
+    if journal and name and not inside.usage.llm_calls:
         journal.write_note(name, text=text)
+        await journal.has_note(name)  # It is then on disk.
     return text
 
 

@@ -97,13 +97,16 @@ class Transcript:
         return self.system_tokens + kept + self.between(start, len(self), shortened)
 
     def window(self, done: Trimming) -> list[Message]:
-        """The messages to send. A plain limit on their number adds no note of what it drops."""
         sent = *self.kept_before(done.skipped), *range(done.skipped, len(self))
         said = [self._short_form(at) if at < done.shortened else self[at] for at in sent]
+        preface = [user_message(text)] if (text := self.preface(done)) else []
+        return [*self.messages[: self.head], *preface, *said]
+
+    def preface(self, done: Trimming) -> str:
+        """What stands for the dropped messages. A plain limit on their number adds no note."""
         texts = list(map(text_of, done.summary))
         texts += [self._removal_note(done.skipped)] if done.has_gap and done.shortened else []
-        preface = [user_message("\n\n".join(texts))] if texts else []
-        return [*self.messages[: self.head], *preface, *said]
+        return "\n\n".join(texts)
 
     def count_shortened(self, done: Trimming) -> int:
         sent = *self.kept_before(done.skipped), *range(done.skipped, done.shortened)
