@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ..._request import TRIMMING_KEY, ModelRequest, without_trimming
 from ...engine.attempt import Call
@@ -43,7 +44,7 @@ class History:
     """What one loop sends of its transcript. Sizes are those that `Transcript` estimates."""
 
     _spare: Trimming | None = None  # An earlier turn's, which this one has not needed yet.
-    _is_first = False  # Whether the next request is the first after an earlier turn's trimming.
+    _earlier: Sequence[Trimming] = ()  # All that earlier turns stored, until the first reply.
 
     def __init__(
         self, run: PatternRun, provider: LLMProvider, record: LoopRecord, limits: Limits, tools: int
@@ -68,26 +69,17 @@ class History:
             if self._limits.summarizer:
                 usable = [each for each in usable if not each.is_unseen]
                 usable.sort(key=lambda each: -each.skipped)
-            self._spare, self._is_first = next(iter(usable), None), bool(stored)
+            self._spare, self._earlier = next(iter(usable), None), stored
             if stored:
                 self._done = Trimming(density=stored[0].density, overflow=stored[0].overflow)
         self._stored_density = self._done.density
 
     async def send(self, call_for: CallFor, extra: int) -> LLMResponse:
         """The next reply. `extra` is the tokens that `call_for` adds to the messages."""
-        await self._said.measure()
-        before, spent = self._done, self._run._scope._account.settled
-        recorded = self._recorded(call_for)
-        noted = await recorded.noted(self._learned_under) if recorded else None
-        if noted:
-            await self._change_to(noted)
-        elif not (recorded and await self._follows(recorded)):
-            await self._make_room()
-        was_cut = cuts_latest = False
+        before, was_cut, cuts_latest = self._done, False, False
+        note_trimming = await self._trim_for_request(call_for)
         while True:
-            if recorded and self._done != noted and (self._done != before or self._is_first):
-                cost = self._run._scope._account.settled.minus(spent)
-                recorded.note(self._done, cost, self._learned_under)
+            note_trimming()
             try:
                 reply = await run_call(self._call(call_for, self._done, cuts_latest))
             except BudgetExhaustedError as error:
@@ -104,7 +96,7 @@ class History:
                 if was_cut and reply.was_truncated:
                     self._forget_overflow(before)
                 if was_cut or not (self._can_shrink and await self._filled_window(reply)):
-                    self._is_first = False
+                    self._earlier = ()
                     await self._learn_density(reply)
                     return reply
                 was_cut = True
@@ -191,11 +183,10 @@ class History:
 
     async def _make_room(self) -> None:
         if self._spare and await self._is_over():
-            learned: dict[str, Any] = {
-                "overflow": self._done.overflow,
-                "density": self._done.density,
-            }
-            self._done, self._spare = replace(self._spare, **learned), None
+            spare, done, self._spare = self._spare, self._done, None
+            self._done = replace(spare, overflow=done.overflow, density=done.density)
+            if self._done != spare:
+                self._store()
         said, done, summarizer = self._said, self._done, self._limits.summarizer
         limit, first = await self._limit(), self._start_by_count
         start, shortened = max(first, done.skipped), done.shortened
@@ -239,15 +230,27 @@ class History:
         if self._done.summary:
             self._store()
 
-    def _recorded(self, call_for: CallFor) -> RecordedRequest | None:
+    async def _trim_for_request(self, call_for: CallFor) -> Callable[[], None]:
+        """Trim as a recorded run did, or else as needed. Returns what tells a journal of it."""
+        await self._said.measure()
         if (journal := journal_in()) is None:
-            return None
+            await self._make_room()
+            return lambda: None
         from ._recorded import RecordedRequest
 
-        most, summarizer = self._limits.messages, self._limits.summarizer
-        return RecordedRequest(
-            journal, self._said, lambda done: self._call(call_for, done), most, summarizer
-        )
+        limits, account = self._limits, self._run._scope._account
+        before, spent, call = self._done, account.settled, functools.partial(self._call, call_for)
+        recorded = RecordedRequest(journal, self._said, call, limits.messages, limits.summarizer)
+        if noted := await recorded.noted(self._learned_under):
+            await self._change_to(noted)
+        elif not await self._follows(recorded):
+            await self._make_room()
+
+        def note() -> None:
+            if self._done != noted and (self._done != before or self._earlier):
+                recorded.note(self._done, account.settled.minus(spent), self._learned_under)
+
+        return note
 
     async def _follows(self, recorded: RecordedRequest) -> bool:
         """Whether a recorded run sent this request with less trimming. If so, this run does too."""
@@ -256,7 +259,7 @@ class History:
             return False
         if self._start_by_count <= done.skipped and await recorded.has_reply(done):
             return True
-        if found := await recorded.in_format_2(self._spare or done):
+        if found := await recorded.in_format_2([done] if done.summary else self._earlier):
             await self._change_to(found)
         return bool(found) and await recorded.has_reply(self._done)
 

@@ -9,12 +9,14 @@ lost their ends.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from ..._amounts import Charge
 from ...engine.attempt import Call
+from ...engine.place import Counts
 from ...engine.scope import CONTEXT, Scope, changed_context
 from ...engine.stages import Order
 from ...errors import LLMError
@@ -67,7 +69,7 @@ class RecordedRequest:
     async def has_reply(self, done: Trimming) -> bool:
         return await has_reply(self._call_for(done))
 
-    async def in_format_2(self, done: Trimming) -> Trimming | None:
+    async def in_format_2(self, earlier: Sequence[Trimming]) -> Trimming | None:
         """The trimming that an earlier format's records show, if they have this request."""
         if not self._journal.store.has_format_2:
             return None
@@ -77,14 +79,17 @@ class RecordedRequest:
             found = Trimming(skipped=start, has_gap=bool(start), is_unseen=bool(start))
             return found if await self.has_reply(found) else None
         # A Kit built on its last summary, but a restored conversation was summarized afresh.
-        bases = [replace(done, shortened=0)] if done.summary and done.skipped <= start else []
-        paid = None  # The run may have stopped between a summary and its request.
+        bases = [replace(e, shortened=0) for e in earlier if e.summary and e.skipped <= start]
+        paid, context = None, CONTEXT.get()  # A run may have stopped just after a summary.
         for base in [] if self._has_missed in self._counts else [*bases, Trimming()]:
+            asked: Counts = {}  # A try that fails must not use up a later turn's record.
+            place = context.place._replace(counts=cast(Counts, ChainMap(asked, self._counts)))
+            stages = {**context.stages, Order.NOT_RECORDED: _refuse}
             with contextlib.suppress(_NotRecorded, BaseExceptionGroup, LLMError):
-                stages = {**CONTEXT.get().stages, Order.NOT_RECORDED: _refuse}
-                with changed_context(stages=stages), Scope() as inside:
+                with changed_context(stages=stages, place=place), Scope() as inside:
                     found = await summarize_some(summarizer, said, base, start, None)
                 if await self.has_reply(found):
+                    self._counts.update(asked)
                     return found
                 paid = found if inside.usage.llm_calls else paid
         self._counts[self._has_missed] = True  # Each try may pay a summarizer outside the engine.
