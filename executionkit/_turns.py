@@ -16,6 +16,7 @@ from ._util.process import Forks
 from .engine.messages import assistant_message
 from .engine.scope import CONTEXT, changed_waits
 from .engine.waits import may_wait
+from .journal import journal_in
 from .patterns.react_loop import react_loop
 from .patterns.react_loop._record import says_not_run
 from .patterns.react_loop._stored import stored_trimmings
@@ -109,6 +110,17 @@ def without_answer(
     if all(says_not_run(transcript[at]["content"]) for at in results):
         return ()
     return [*transcript[: results[-1] + 1], assistant_message(_WAITING if is_waiting else _STOPPED)]
+
+
+async def was_left_out() -> bool:
+    """Whether a journal of format 1 or 2 has this stopped turn, and later ones asked without it."""
+    journal, path = journal_in(), CONTEXT.get().place.path
+    number = journal.last_old_reply.pop(path, None) if journal else None
+    if journal is None or number is None:
+        return False
+    from .journal.queries import has_old_row_after
+
+    return bool(await journal.read(lambda db: has_old_row_after(db, number, path)))
 
 
 def add_turn(messages: Messages, transcript: Sequence[dict[str, Any]], is_resumed: bool) -> None:

@@ -11,7 +11,7 @@ from ._pauses.parts import resumable
 from ._pauses.state import Decisions
 from ._request import ModelSettings
 from ._resume import Journal
-from ._turns import RecordedLoop, TurnQueue, add_turn, keep_trimming, without_answer
+from ._turns import RecordedLoop, TurnQueue, add_turn, keep_trimming, was_left_out, without_answer
 from ._util.frozen import plain
 from .compose import pipe
 from .cost import BudgetLike
@@ -268,6 +268,9 @@ class Kit:
             except BaseException as error:
                 if not isinstance(error, GeneratorExit):
                     done = without_answer(loop.transcript, isinstance(error, ApprovalPendingError))
+                    if done and isinstance(error, Exception):
+                        with self._scope:
+                            done = () if await was_left_out() else done
                     add_turn(self.messages, done, resume is not None)
                     if not done:
                         keep_trimming(self.messages, loop.transcript)

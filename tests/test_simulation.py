@@ -1,6 +1,7 @@
 """The budget guarantee under random programs, and proof that the simulation can fail."""
 
 import asyncio
+import dataclasses
 import itertools
 import random
 
@@ -8,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executionkit import _amounts
+from executionkit import Budget, _amounts
 from executionkit.engine import attempt
 from executionkit.engine.budget import reservations
 from executionkit.pricing import bounds, reported
-from scripts.simulation.plan import draw_plan
+from scripts.simulation.plan import Node, draw_plan
 from scripts.simulation.world import run_on_threads, run_on_virtual_clock
 
 plans = st.integers(0, 2**64).map(lambda seed: draw_plan(random.Random(seed)))
@@ -35,6 +36,18 @@ def test_every_budget_holds_across_threads_and_loops(size):
         run_on_threads(plan)
 
     holds()
+
+
+def long_loops(seed):
+    """Few random programs have a prompt that grows long, and all of these do."""
+    trees = (Node("long loop", None, 1000, 8, ()),) * 2
+    budget = Budget(usd=0.05 * (1 + seed % 6))
+    return dataclasses.replace(draw_plan(random.Random(seed)), trees=trees, budget=budget)
+
+
+def test_a_budget_holds_for_prompts_that_grow(size):
+    for seed in range(size(30, 200)):
+        run_on_virtual_clock(long_loops(seed))
 
 
 # Breaking the engine on purpose is the one job that needs its private names.
@@ -118,9 +131,6 @@ def take_any_prompt_as_an_extension(patch):
         (skip_the_reservation, "Out of order"),
         (take_gateway_timeouts_as_free, "Out of order"),
         (keep_replies_cut_by_a_learned_limit, "learned limit cut"),
-        (forget_what_a_prompt_adds, "Overrun"),
-        (count_sealed_reasoning_by_its_bytes, "Overrun"),
-        (take_any_prompt_as_an_extension, "Overrun"),
         (serve_the_newest_first, "overtaken"),
         (wake_nobody, "Every task is waiting"),
         (keep_unsent_reservations, "Still reserved|Every task is waiting"),
@@ -131,3 +141,19 @@ def test_the_simulation_catches_a_broken_engine(sabotage, complaint, monkeypatch
     with pytest.raises(AssertionError, match=complaint):  # noqa: PT012
         for seed in range(1000):
             run_on_virtual_clock(draw_plan(random.Random(seed)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        forget_what_a_prompt_adds,
+        count_sealed_reasoning_by_its_bytes,
+        take_any_prompt_as_an_extension,
+    ],
+)
+def test_the_simulation_catches_a_bound_that_is_too_tight(sabotage, monkeypatch):
+    sabotage(monkeypatch)
+    with pytest.raises(AssertionError, match="Overrun"):  # noqa: PT012
+        for seed in range(200):
+            run_on_virtual_clock(long_loops(seed))

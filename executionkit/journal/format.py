@@ -64,6 +64,10 @@ class Row(NamedTuple):
     def is_format_1(self) -> bool:
         return "v" not in self.body
 
+    @property
+    def is_before_format_3(self) -> bool:
+        return bool(self.body.get("v", 1) < 3)
+
 
 def digest(value: object) -> str:
     return hashlib.blake2b(_CANONICAL.encode(plain(value)).encode(), digest_size=16).hexdigest()

@@ -28,6 +28,14 @@ def has_rows_under(db: sqlite3.Connection, path: str) -> bool:
     return bool(db.execute(f"SELECT 1 FROM entries WHERE {_UNDER}", {"path": path}).fetchone())
 
 
+def has_old_row_after(db: sqlite3.Connection, number: int, path: str) -> bool:
+    """Whether the next row at `path` is of format 1 or 2."""
+    query = "SELECT key FROM entries WHERE path = ? AND rowid > ? ORDER BY rowid"
+    found = db.execute(query, [path, number]).fetchone()
+    row = get(db, found[0]) if found else None
+    return bool(row and row.is_before_format_3)
+
+
 def tools_after(
     db: sqlite3.Connection, number: int, path: str, origin: Origin | None = None
 ) -> Iterator[tuple[int, str]]:

@@ -117,6 +117,10 @@ class CallRecord:
         for item in self._entry.place.items:
             item.replies[row.key] = row.number, row.is_format_1
         response, span = decode_response(row.body["value"]), Span(self._context)
+        last_old_reply = self._entry.session.last_old_reply
+        last_old_reply.pop(self._entry.path, None)
+        if self._request.tools and row.is_before_format_3:
+            last_old_reply[self._entry.path] = row.number
         if len(providers := self._call.providers) == 1:  # Else it is not known whose count this is.
             self._call.operation.note_counts(providers[0], response)
         about = {**ProviderInfo(self._call.provider).describe(), "attempt": 1, "replayed": True}
@@ -178,6 +182,7 @@ class CallRecord:
 
     async def store_intent(self, model: str, worst: Spend) -> None:
         await self.check_may_send()  # Only now, so that a budget stops a replay as it did the run.
+        self._entry.session.last_old_reply.pop(self._entry.path, None)
         self.input_bound = worst.input
         self._intent = spend.of_attempt(model, Charge(ONE_CALL, worst.minus(ONE_CALL)))
         await self._entry.write(None, begun=self._intent)

@@ -96,6 +96,8 @@ class JournalSession:
         named_requests: Those that named child Kits have made, and that may lead to a tool.
         unmatched: The requests or batch items that were not found. `None` once one has been.
         replays: How many records it has replayed.
+        last_old_reply: By path, the number of the last reply, if that had tools and was replayed
+            from format 1 or 2.
         has_listed_replies: Whether the replies that a changed batch item may reuse are listed.
     """
 
@@ -110,7 +112,7 @@ class JournalSession:
         self.refusals: dict[str, str] = {}
         self.named_requests: set[str] = set()
         self.replays, self.has_listed_replies = 0, False
-        self.claims = ToolClaims()
+        self.claims, self.last_old_reply = ToolClaims(), dict[str, int]()
         spent = spend.total(self.store.spent)
         self.is_resuming = bool(spent.confirmed.calls)
         self.unmatched: set[object] | None = set() if self.is_resuming else None

@@ -376,7 +376,7 @@ async def test_a_kept_journal_replays_its_long_loops_and_goes_on(version, tmp_pa
     for is_first in True, False:
         provider, ran = ek.MockProvider([long_job.model]), []
         with ek.Journal(path) as journal, ek.scope(journal=journal):
-            assert await long_job.run(provider, ran) == ["Done."] * 26
+            assert await long_job.run(provider, ran) == ["Done."] * 27
         is_unfinished = is_first and version == 2
         assert (ran, provider.call_count) == (([12, 13, 14], 5) if is_unfinished else ([], 0))
 

@@ -3,6 +3,7 @@
 Release 0.2.0 wrote the first. Its requests must never change.
 """
 
+import contextlib
 import zlib
 
 import executionkit as ek
@@ -40,6 +41,9 @@ async def run(provider, ran, rounds=14):
     for number, parts in enumerate([0, 1, 7, 0, 0, 2, 0, 8, 1, 0, 0, 0, 0, 0]):
         task = f"Read {parts} parts, turn {number}."
         results.append(await kit.turn(task, [read], summarizer=summarize, **options))
+    with contextlib.suppress(ek.MaxIterationsError):
+        await kit.turn("Read 5 parts, and stop early.", [read], max_rounds=2)
+    results.append(await kit.turn("Read 3 parts after that.", [read], **options))
     for number in range(9):
         kit = ek.Kit(provider, messages=kit.messages if number else None)
         task = f"Read {number % 2} parts, restored {number}."

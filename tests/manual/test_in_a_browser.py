@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("mkdocs")
 pytest.importorskip("playwright.sync_api")
 
 from scripts.benchmarks.report_page import chromium
@@ -42,6 +41,7 @@ TOO_WIDE = "() => document.documentElement.scrollWidth > innerWidth"
 
 @pytest.mark.timeout(600)
 def test_the_home_pages_examples_are_whole_and_no_table_breaks_a_name(tmp_path):
+    pytest.importorskip("mkdocs")
     build = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
     subprocess.run(build, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     with_tables = [e for e in tmp_path.rglob("index.html") if "<table>" in e.read_text("utf-8")]

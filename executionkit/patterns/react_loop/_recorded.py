@@ -98,7 +98,7 @@ class RecordedRequest:
 
 async def is_in_format_2(journal: JournalSession, reply_key: str) -> bool:
     row = await journal.read(lambda db: queries.get(db, bytes.fromhex(reply_key)))
-    return bool(row and row.body.get("v", 1) <= 2)
+    return bool(row and row.is_before_format_3)
 
 
 def cut_end(text: str, limit: int) -> str:
