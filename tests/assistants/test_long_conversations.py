@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import executionkit as ek
 from executionkit import ContextLengthError, Kit, ModelProfile, assistant_message, react_loop
-from executionkit.agents import Agent, Message
+from executionkit.agents import Agent, Message, Pipeline
 from scripts.benchmarks import long_conversations as long
 from scripts.vendors import AnthropicVendor, OpenAIVendor
 from tests.files import pdf, picture
@@ -649,3 +649,13 @@ async def test_a_known_window_holds_under_a_higher_max_history_tokens():
     model = Model(rounds=30, is_known=True)
     await react_loop(model, "Read.", [read], max_rounds=31, max_history_tokens=20_000)
     assert model.overflows == 0
+
+
+async def test_a_team_resumes_past_a_finished_loop_that_made_room():
+    reader = Agent("reader", Model(rounds=60, is_known=True), tools=[read], max_rounds=61)
+    gate = ek.ApprovalGate(lambda request: ek.DEFER)
+    team = Pipeline([reader, Agent("gated", Model(rounds=1), tools=[read], approval_gate=gate)])
+    with pytest.raises(ek.ApprovalPendingError) as caught:
+        await team.run("Read.")
+    result = await team.run(resume=caught.value.state, decisions={"1-0": True})
+    assert (result.output, len(reader.llm.sent)) == ("Done.", 61)

@@ -146,9 +146,9 @@ async def react_loop(
 
         async with run:
             run.partial = lambda: (*record.messages, *rounds.results(), *cut)
+            await history.open()
             if record.answer is not None:
                 return run.result(replies.read(record.answer), **facts())
-            await history.open()
             if record.calls:
                 await run_tools()
             for left in reversed(range(max_rounds)):
