@@ -19,7 +19,7 @@ from .engine.waits import may_wait
 from .journal import journal_in
 from .patterns.react_loop import react_loop
 from .patterns.react_loop._record import says_not_run
-from .patterns.react_loop._stored import stored_trimmings
+from .patterns.react_loop._stored import prune_trimmings
 from .patterns.react_loop._window import Transcript, is_system
 from .types import PatternResult, TokenUsage
 
@@ -139,7 +139,7 @@ def add_turn(messages: Messages, transcript: Sequence[dict[str, Any]], is_resume
             del messages[at : at + 1 + len(rest)]
             break
     messages += turn
-    stored_trimmings(Transcript(messages))  # An old summary may hold text that has been edited out.
+    prune_trimmings(Transcript(messages))  # An old summary may hold text that has been edited out.
 
 
 def _are_same(some: Messages, others: Messages) -> bool:

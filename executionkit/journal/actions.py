@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from .._amounts import LOCK
 from ..engine.place import Origin
 from ..engine.scope import CONTEXT, changed_context
+from ..engine.stages import Order
 from . import journal_in
 
 
@@ -38,11 +39,24 @@ def next_note_name(kind: str, details: object, is_personal: bool) -> str | None:
         return None
     from .format import digest
 
-    counts = journal.counts if place.counts is None else place.counts
+    counts = journal.counts_at(place)
     name = digest([name_of_place(), kind, details])
     with LOCK:
         number = counts[place.path, name] = counts.get((place.path, name), -1) + 1
     return f"{kind} {digest([name, number])}"
+
+
+class NotRecorded(BaseException):
+    """Ends work at a call that would be sent. Work that handles its errors must not go on."""
+
+
+def only_recorded() -> contextlib.AbstractContextManager[None]:
+    """Inside, a call that the journal cannot replay raises `NotRecorded`."""
+
+    def refuse(call: object, proceed: object) -> NoReturn:
+        raise NotRecorded
+
+    return changed_context(stages={**CONTEXT.get().stages, Order.NOT_RECORDED: refuse})
 
 
 async def run_once(

@@ -47,7 +47,7 @@ class Entry:
     ) -> None:
         """`earlier` is the same request as an earlier release may have recorded it."""
         self.session, self.place, self.request, self.path = session, place, request, place.path
-        self._counts = session.counts if place.counts is None else place.counts
+        self._counts = session.counts_at(place)
         identities = [digest(each) for each in (request, *earlier)]
         self._unused = self.path, f"unused {identities[0]} {place.names}"
         with LOCK:

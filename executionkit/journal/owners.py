@@ -43,7 +43,7 @@ def note_asker(entry: Entry) -> None:
     """Note who makes a request that may lead to a tool, and any doubt that this raises."""
     session, place = entry.session, entry.place
     request, task = _name(entry, entry.path, entry.identity), asyncio.current_task()
-    counts = session.counts if place.counts is None else place.counts
+    counts = session.counts_at(place)
     with LOCK:
         last, session.store.askers[request] = session.store.askers.get(request), task
         children = hash(place.unnamed)

@@ -4,9 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 import sqlite3
-from collections import ChainMap
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from .. import errors
 from .._amounts import LOCK, NOTHING, ONE_CALL, ZERO, Charge, Spend
@@ -14,7 +13,7 @@ from .._attachments import text_of
 from .._parsing.repair import CANNOT_BE_USED
 from ..engine.attempt import Call
 from ..engine.budget.reservations import Reservation
-from ..engine.place import Counts, Origin
+from ..engine.place import Origin
 from ..engine.provider_info import ProviderInfo
 from ..engine.scope import Context
 from ..engine.stages import Order, Proceed
@@ -225,8 +224,7 @@ async def has_reply(call: Call) -> bool:
     """Whether the journal has a reply for a call, which is not counted as having been made."""
     session, place = journal_in(call.context), call.context.place
     assert session
-    counts = ChainMap({}, session.counts if place.counts is None else place.counts)
-    context = call.context._replace(place=place._replace(counts=cast(Counts, counts)))
+    context = call.context._replace(place=session.on_trial(place, {}))
     rows = await CallRecord(dataclasses.replace(call, context=context))._rows
     return any("value" in row.body for row in rows)
 

@@ -3,14 +3,14 @@
 import asyncio
 import os
 import sqlite3
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Awaitable, Generator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 from .._amounts import LOCK, Account
 from ..engine.attempt import Call, CallStage
-from ..engine.place import Counts
+from ..engine.place import Counts, Place
 from ..engine.stages import Proceed
 from ..errors import JournalError
 from ..types import LLMResponse
@@ -126,6 +126,13 @@ class JournalSession:
 
     def __call__(self, call: Call, proceed: Proceed[LLMResponse]) -> Awaitable[LLMResponse]:
         return self._stage(call, proceed)
+
+    def counts_at(self, place: Place) -> Counts:
+        return self.counts if place.counts is None else place.counts
+
+    def on_trial(self, place: Place, asked: Counts) -> Place:
+        """The same place, whose requests are counted in `asked`, and not yet in the run."""
+        return place._replace(counts=cast(Counts, ChainMap(asked, self.counts_at(place))))
 
     def read(self, query: Query) -> Awaitable[Any]:
         """Queries run in the order of calling, not of awaiting."""

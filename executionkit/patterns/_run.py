@@ -17,7 +17,7 @@ from .._resume import prepare_providers
 from .._util.checks import check_int, check_number, check_type
 from ..cost import BudgetLike
 from ..engine.attempt import Call
-from ..engine.call import checked_complete, run_call
+from ..engine.call import checked_complete
 from ..engine.deltas import private_calls
 from ..engine.messages import spent_on_reasoning, to_messages
 from ..engine.provider_info import read_providers
@@ -214,11 +214,6 @@ class PatternRun:
         context, keywords = CONTEXT.get(), self._with_options(keywords)
         operation = Completion(context, messages, keywords.pop("settings"), keywords)
         return Call(operation, provider, context, **about)
-
-    async def _reply(
-        self, provider: LLMProvider, messages: Messages, keywords: dict[str, Any], **about: Any
-    ) -> LLMResponse:
-        return await run_call(self._call(provider, messages, keywords, **about))
 
     def _count_earlier(self, spent: Charge) -> Account:
         """Call this before it is entered. Returns the account that adds up the whole run."""

@@ -12,6 +12,7 @@ from .._parsing.repair import CORRECT_THE_JSON, REJECTED, Repair, ask_until_vali
 from .._request import SharedText
 from .._util.callbacks import call_inline
 from .._util.checks import check_callable, check_int
+from ..engine.call import run_call
 from ..engine.deltas import TypedOutput, private_calls
 from ..engine.messages import assistant_message, user_message
 from ..engine.provider_info import ProviderInfo
@@ -107,7 +108,8 @@ async def structured(
             messages += [assistant_message(repair.reply), user_message(repair.request)]
         typed = TypedOutput(output.is_wrapped, shows_text=True)
         with _sharing_schema(output):
-            reply = await run._reply(provider, messages, {**output.options}, typed_output=typed)
+            call = run._call(provider, messages, {**output.options}, typed_output=typed)
+            reply = await run_call(call)
         replies.append(reply.content)
         return whole_text(reply)
 

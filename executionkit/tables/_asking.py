@@ -6,12 +6,12 @@ import itertools
 import sys
 from array import array
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
-from ..engine.scope import CONTEXT, changed_context
-from ..engine.stages import Order
+from ..engine.scope import CONTEXT
 from ..errors import LLMError, PatternError
 from ..journal import journal_in
+from ..journal.actions import NotRecorded, only_recorded
 from ..journal.item_digests import ItemDigests
 from ..journal.items import which_have_records
 from ..journal.spend import total
@@ -96,10 +96,6 @@ class Asker(NamedTuple):
         return self._replace(options=self.options._replace(progress=for_round))
 
 
-class _NotRecorded(BaseException):
-    """Ends a step at a call that would be sent. A step that handles its errors must not go on."""
-
-
 async def _find_recorded(prompts: Iterable[object]) -> AsyncGenerator[int, None]:
     """The index of each prompt that a batch here has had before, with whichever model."""
     session, parent = journal_in(), CONTEXT.get().place.path
@@ -123,14 +119,11 @@ async def _find_recorded(prompts: Iterable[object]) -> AsyncGenerator[int, None]
 def _replay_only(step: Step[Any]) -> Step[Any]:
     """`step`, whose value is `_NO_ANSWER` unless recorded replies lead it to an answer."""
 
-    def refuse(call: object, proceed: object) -> NoReturn:
-        raise _NotRecorded
-
     @functools.wraps(step)
     async def replay(provider: Any, prompt: Any, **options: Any) -> PatternResult[Any]:
         with (
-            contextlib.suppress(_NotRecorded, BaseExceptionGroup, PatternError, LLMError),
-            changed_context(stages={**CONTEXT.get().stages, Order.NOT_RECORDED: refuse}),
+            contextlib.suppress(NotRecorded, BaseExceptionGroup, PatternError, LLMError),
+            only_recorded(),
         ):
             return await step(provider, prompt, **options)
         return PatternResult(_NO_ANSWER)

@@ -9,29 +9,22 @@ lost their ends.
 """
 
 import contextlib
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import NoReturn, cast
 
 from ..._amounts import Charge
 from ...engine.attempt import Call
 from ...engine.place import Counts
 from ...engine.scope import CONTEXT, Scope, changed_context
-from ...engine.stages import Order
 from ...errors import LLMError
 from ...journal import queries
-from ...journal.actions import next_note_name
+from ...journal.actions import NotRecorded, next_note_name, only_recorded
 from ...journal.replay import charge_replay, has_reply
 from ...journal.session import JournalSession, note_key
 from ._record import Trimming
 from ._steps import start_by_count
 from ._summaries import Summarizer, summarize_some
 from ._window import Transcript
-
-
-class _NotRecorded(BaseException):
-    """It passes through a summarizer that catches `Exception`."""
 
 
 class RecordedRequest:
@@ -47,7 +40,7 @@ class RecordedRequest:
     ) -> None:
         self._journal, self._said, self._call_for = journal, said, call_for
         self._most, self._summarizer, place = most, summarizer, CONTEXT.get().place
-        self._counts = journal.counts if place.counts is None else place.counts
+        self._counts = journal.counts_at(place)
         details = said.checksum(len(said)), most, bool(summarizer)
         self._name = next_note_name("trimming", details, is_personal=bool(summarizer))
         self._has_missed = place.path, f"no format 2 {place.names}"
@@ -80,13 +73,12 @@ class RecordedRequest:
             return found if await self.has_reply(found) else None
         # A Kit built on its last summary, but a restored conversation was summarized afresh.
         bases = [replace(e, shortened=0) for e in earlier if e.summary and e.skipped <= start]
-        paid, context = None, CONTEXT.get()  # A run may have stopped just after a summary.
+        paid, place = None, CONTEXT.get().place  # A run may have stopped just after a summary.
         for base in [] if self._has_missed in self._counts else [*bases, Trimming()]:
             asked: Counts = {}  # A try that fails must not use up a later turn's record.
-            place = context.place._replace(counts=cast(Counts, ChainMap(asked, self._counts)))
-            stages = {**context.stages, Order.NOT_RECORDED: _refuse}
-            with contextlib.suppress(_NotRecorded, BaseExceptionGroup, LLMError):
-                with changed_context(stages=stages, place=place), Scope() as inside:
+            on_trial = self._journal.on_trial(place, asked)
+            with contextlib.suppress(NotRecorded, BaseExceptionGroup, LLMError):
+                with only_recorded(), changed_context(place=on_trial), Scope() as inside:
                     found = await summarize_some(summarizer, said, base, start, None)
                 if await self.has_reply(found):
                     self._counts.update(asked)
@@ -105,7 +97,3 @@ def cut_end(text: str, limit: int) -> str:
     """The form that a long result has after a reply of format 1 or 2."""
     notice = f"\n[truncated from {len(text):,} characters]"
     return text[: limit - len(notice)] + notice if limit > len(notice) else text[:limit]
-
-
-def _refuse(call: object, proceed: object) -> NoReturn:
-    raise _NotRecorded

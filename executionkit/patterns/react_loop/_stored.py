@@ -38,8 +38,13 @@ def store_trimming(said: Transcript, done: Trimming, limits: str) -> None:
     said.messages[-1] = {**said.messages[-1], TRIMMING_KEY: value}
 
 
-def stored_trimmings(said: Transcript, limits: str | None = None) -> list[Trimming]:
-    """Those that still hold and are of use, latest first. Others are taken off their messages."""
+def stored_trimmings(said: Transcript, limits: str) -> list[Trimming]:
+    """Those that `prune_trimmings` leaves, latest first."""
+    return [_read(value, limits) for value in reversed(prune_trimmings(said))]
+
+
+def prune_trimmings(said: Transcript) -> list[dict[str, Any]]:
+    """Remove the values that no longer hold or are of no more use, and return the others."""
     values = {
         at: plain(said[at][TRIMMING_KEY]) for at in range(len(said)) if TRIMMING_KEY in said[at]
     }
@@ -48,10 +53,10 @@ def stored_trimmings(said: Transcript, limits: str | None = None) -> list[Trimmi
     kept = {*holding[-1:], *sorted(summaries, key=lambda at: values[at]["skipped"])[-_KEPT:]}
     for at in values.keys() - kept:
         said.messages[said.head + at] = without_trimming(said[at])
-    return [_read(values[at], limits) for at in sorted(kept, reverse=True)]
+    return [values[at] for at in sorted(kept)]
 
 
-def _read(value: dict[str, Any], limits: str | None) -> Trimming:
+def _read(value: dict[str, Any], limits: str) -> Trimming:
     done = Trimming(**{name: value[name] for name in _FIELDS})
     done.summary = [user_message(value["summary"])] if value["summary"] else []
     if value.get("limits") != limits:
